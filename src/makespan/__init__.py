@@ -1,0 +1,26 @@
+"""An external scheduler for stock Ray, Dask and Spark that also explains its runs."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from makespan.session.session import init
+    from makespan.trace.context import options, span
+    from makespan.trace.run import open_run
+
+__all__ = ["init", "open_run", "options", "span"]
+
+# Resolved on first use, so that a worker pays only for what it needs.
+_HOMES = {
+    "init": "makespan.session.session",
+    "open_run": "makespan.trace.run",
+    "options": "makespan.trace.context",
+    "span": "makespan.trace.context",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'makespan' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return value

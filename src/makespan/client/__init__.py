@@ -1,0 +1,1 @@
+"""An adapter's connection to the service: batching, heartbeat and fallback."""

@@ -1,0 +1,49 @@
+"""What the scheduler tells an adapter. As with events, fields may only be appended, with a default."""
+
+import msgspec
+
+from makespan.model.events import Resources
+
+
+class _Decision(msgspec.Struct, array_like=True, gc=False):
+    pass
+
+
+class Placed(_Decision, tag="place"):
+    """Release this task now. Tasks are released in the order of their decisions."""
+
+    task: str
+    # None admits the task and leaves the node to the engine.
+    node: str | None
+    # Why this node, as a short fixed word.
+    place_reason: str = ""
+    # Why it last waited once ready, as a short fixed word, or "" if it did not.
+    wait_reason: str = ""
+    # Sent ahead: it queues on the node behind short tasks.
+    ahead: bool = False
+
+
+class Deferred(_Decision, tag="defer"):
+    """The answer to `answer_now` when the task must wait. `Placed` follows later."""
+
+    task: str
+    wait_reason: str = ""
+
+
+class Loan(_Decision, tag="loan"):
+    """Until the next `Loan`, the client may run one task at a time within `resources` on `node` unasked.
+
+    It reports each with `TaskSubmitted` and `TaskStarted`. A `node` of None ends the loan.
+    """
+
+    node: str | None
+    resources: Resources = {}
+
+
+class Notice(_Decision, tag="notice"):
+    """Something that the job's user should read once, such as a policy that was overruled."""
+
+    text: str
+
+
+Decision = Placed | Deferred | Loan | Notice
