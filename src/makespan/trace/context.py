@@ -19,6 +19,7 @@ class Options:
 
 @dataclass(slots=True)
 class RunningTask:
+    recorder: Recorder
     attempt: Attempt
     function: str
     # The id of its topmost ancestor, or its own. Sampling keeps or drops a trace as a whole.
@@ -51,6 +52,12 @@ def is_sampled(trace: str, rate: float) -> bool:
     return rate >= 1 or (zlib.crc32(trace.encode()) * 2654435761 & 0xFFFFFFFF) < rate * 2**32
 
 
+def current_recorder() -> Recorder | None:
+    """The running task's, since one worker may serve several jobs, or else the process's."""
+    task = running_task.get()
+    return task.recorder if task else recorder
+
+
 def current_options() -> Options:
     """The options of a task that is submitted here and now."""
     if chosen := _chosen_options.get():
@@ -79,7 +86,7 @@ def options(*, priority: int | None = None, queue: str | None = None) -> Iterato
 @contextlib.contextmanager
 def span(name: str, **attributes: object) -> Iterator[None]:
     """Mark a stretch of a task or the driver on the timeline. Outside a run it does nothing."""
-    destination, task = recorder, running_task.get()
+    destination, task = current_recorder(), running_task.get()
     if destination is None or (task is not None and not task.sampled):
         yield
         return

@@ -1,0 +1,201 @@
+"""What every engine's adapter does alike in a process of a job: joining the run and recording attempts."""
+
+import atexit
+import contextlib
+import copy
+import os
+import pkgutil
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from typing import Literal
+
+from makespan.model.errors import warn_once
+from makespan.model.job import JobSettings
+from makespan.trace import context
+from makespan.trace.context import Options, RunningTask
+from makespan.trace.python_calls import record_python_calls
+from makespan.trace.recorder import Recorder, new_process_id
+from makespan.trace.records.tasks import Attempt, Process
+from makespan.trace.uplink import Uplink
+from makespan.trace.usage import MemoryGauge
+
+MAX_ERROR_CHARACTERS = 2_000
+Role = Literal["driver", "worker", "scheduler"]
+
+_processes_by_job: dict[str, "JobProcess"] = {}
+_joining = threading.RLock()
+
+
+class JobProcess:
+    """This process's part in one job."""
+
+    def __init__(self, settings: JobSettings, recorder: Recorder, role: Role) -> None:
+        self.settings = settings
+        self.recorder = recorder
+        self.description = Process(
+            recorder.process,
+            role,
+            socket.gethostname(),
+            os.getpid(),
+            started_ns=_process_start_ns(),
+            ready_ns=time.time_ns(),
+        )
+        self._memory = MemoryGauge()
+        # Attempts under way, by identity, and whether each has been written as running.
+        self._running: dict[int, Attempt] = {}
+        self._announced: set[int] = set()
+        recorder.before_flush.append(self._observe_running)
+        _processes_by_job[settings.job] = self
+        context.recorder = recorder
+
+    def describe(self, engine: str | None, node: str | None = None, worker: str | None = None) -> None:
+        self.description = copy.copy(self.description)
+        self.description.engine, self.description.node, self.description.worker = engine, node, worker
+        self.recorder.record(self.description)
+
+    def run_hooks(self) -> None:
+        for name in self.settings.process_hooks:
+            try:
+                pkgutil.resolve_name(name)(self.settings)
+            except Exception as error:
+                warn_once(name, f"{name} failed ({error!r}). The job runs without it.")
+
+    def begin(
+        self,
+        task: str,
+        function: str,
+        *,
+        received_ns: int | None = None,
+        trace: str | None = None,
+        options: Options | None = None,
+    ) -> RunningTask:
+        """The worker has taken up a task. Follow with `running` around its function, and then `end`."""
+        attempt = Attempt(task, self.recorder.process, received_ns or time.time_ns(), self.description.node)
+        trace = trace or task
+        sampled = context.is_sampled(trace, self.settings.tracing_sampling_rate)
+        self._running[id(attempt)] = attempt
+        return RunningTask(self.recorder, attempt, function, trace, sampled, options or Options())
+
+    @contextlib.contextmanager
+    def running(self, task: RunningTask, *, owns_thread: bool = True) -> Iterator[None]:
+        """Around the user's function. A coroutine shares its thread, so its CPU time is not known."""
+        attempt = task.attempt
+        observing = self._observe(task) if owns_thread else None
+        outer = context.running_task.get()
+        context.running_task.set(task)
+        attempt.thread = threading.get_native_id()
+        # Alone in the process, a task is charged for the threads that it starts too.
+        cpu_clock = time.process_time_ns if len(self._running) == 1 else time.thread_time_ns
+        cpu_before_ns = cpu_clock()
+        attempt.start_ns = time.time_ns()
+        try:
+            yield
+        except BaseException as error:
+            fail(attempt, error)
+            raise
+        finally:
+            attempt.finish_ns = time.time_ns()
+            if owns_thread:
+                attempt.cpu_ns = cpu_clock() - cpu_before_ns
+            context.running_task.set(outer)
+            if observing is not None:
+                with contextlib.suppress(Exception):
+                    observing.close()
+
+    def end(self, task: RunningTask) -> None:
+        attempt = task.attempt
+        if self._running.pop(id(attempt), None) is not None:
+            attempt.outcome = attempt.outcome or "ok"
+            _note_memory(attempt, self._memory.peak_bytes())
+            self.recorder.record(attempt)
+
+    def leave(self) -> None:
+        """The job is over, though this process may live on."""
+        _processes_by_job.pop(self.settings.job, None)
+        if context.recorder is self.recorder:
+            context.recorder = None
+        atexit.unregister(self.recorder.close)
+        self.recorder.close()
+
+    def _observe(self, task: RunningTask) -> contextlib.ExitStack | None:
+        max_calls = self.settings.max_python_calls if task.sampled else 0
+        if not (context.task_observers or max_calls):
+            return None
+        observing = contextlib.ExitStack()
+        outer = context.running_task.get()
+        context.running_task.set(task)
+        for observer in context.task_observers:
+            try:
+                observing.enter_context(observer(task.function))
+            except Exception as error:
+                warn_once(
+                    repr(observer), f"an observer of tasks failed ({error!r}). The job runs without it."
+                )
+        context.running_task.set(outer)
+        if max_calls:
+            observing.enter_context(record_python_calls(task, max_calls))
+        return observing
+
+    def _observe_running(self) -> None:
+        """Sample memory, and write long attempts early so that a live or killed run shows them."""
+        running = dict(self._running)
+        self._announced &= running.keys()
+        peak_bytes = self._memory.peak_bytes() if running else None
+        for key, attempt in running.items():
+            _note_memory(attempt, peak_bytes)
+            if key not in self._announced and attempt.start_ns is not None and attempt.finish_ns is None:
+                self._announced.add(key)
+                self.recorder.record(copy.copy(attempt))
+
+
+def find_job(job: str) -> JobProcess | None:
+    return _processes_by_job.get(job)
+
+
+def join_job(
+    settings: JobSettings, engine: str, node: str | None, worker: str | None, role: Role = "worker"
+) -> JobProcess:
+    """Make this process part of a job's run, unless it already is. It never waits for the network."""
+    with _joining:
+        if (joined := find_job(settings.job)) is not None:
+            return joined
+        if settings.collector is None:
+            raise ValueError("these settings name no collector")
+        process_id = new_process_id()
+        process = JobProcess(settings, Recorder(Uplink(settings.collector, process_id), process_id), role)
+        atexit.register(process.recorder.close)
+        process.describe(engine, node, worker)
+        process.run_hooks()
+        return process
+
+
+def fail(attempt: Attempt, error: BaseException) -> None:
+    """Note why an attempt ended, without keeping the exception or its frames alive."""
+    interrupted = isinstance(error, KeyboardInterrupt) or type(error).__name__ == "CancelledError"
+    attempt.outcome = "cancelled" if interrupted else "failed"
+    try:
+        message = str(error)
+    except Exception:
+        message = ""
+    attempt.error = (type(error).__name__ + (f": {message}" if message else ""))[:MAX_ERROR_CHARACTERS]
+
+
+def _note_memory(attempt: Attempt, peak_bytes: int | None) -> None:
+    if peak_bytes is not None and peak_bytes > (attempt.peak_memory_bytes or 0):
+        attempt.peak_memory_bytes = peak_bytes
+
+
+def _process_start_ns() -> int | None:
+    """From the kernel's ticks since boot; psutil's figure is rounded to a second of boot time."""
+    try:
+        with open("/proc/self/stat", "rb") as file:
+            start_ticks = int(file.read().rpartition(b")")[2].split()[19])
+        age_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - start_ticks * 10**9 // os.sysconf("SC_CLK_TCK")
+    except (OSError, AttributeError):
+        return None
+    return time.time_ns() - age_ns
+
+
+os.register_at_fork(after_in_child=_processes_by_job.clear)
