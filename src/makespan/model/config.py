@@ -1,0 +1,32 @@
+"""What an operator may set about scheduling. `msgspec.convert` checks a parsed file against these."""
+
+from typing import Annotated
+
+import msgspec
+
+DEFAULT_QUEUE = "default"
+
+# The upper bounds also refuse infinity and NaN.
+_Positive = Annotated[float, msgspec.Meta(ge=1e-6, le=1e9)]
+_Amount = Annotated[float, msgspec.Meta(ge=0, le=1e18)]
+
+
+class QueueConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    weight: _Positive = 1.0
+    # The most that its jobs may use together, on each cluster.
+    cap: dict[str, _Amount] = {}
+
+
+class SchedulerConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    # Work that names no queue, or one that is not here, goes to `default`, which need not be listed.
+    queues: dict[str, QueueConfig] = {}
+    # Work that is passed over gains one level of priority in this time.
+    ageing_s: _Positive = 5.0
+    # How long a cap or a policy's choice may hold work while nothing else moves.
+    patience_s: _Positive = 60.0
+    # How much estimated work may be sent ahead to each slot. 0 sends nothing ahead.
+    window_s: Annotated[float, msgspec.Meta(ge=0, le=10)] = 0.06
+    # Unfinished tasks in the whole service.
+    max_tasks: Annotated[int, msgspec.Meta(ge=1)] = 10_000_000
+    # Nodes of one cluster or classic connection.
+    max_nodes: Annotated[int, msgspec.Meta(ge=1)] = 100_000

@@ -1,0 +1,62 @@
+"""The fixed words that say why a task waited and why it went where it did."""
+
+from enum import StrEnum
+
+
+class Wait(StrEnum):
+    INPUTS = "inputs"
+    RESOURCES = "resources"
+    PRIORITY = "priority"
+    FAIR_SHARE = "fair-share"
+    QUEUE_CAP = "queue-cap"
+    RESERVATION = "reservation"
+    MEMORY = "memory"
+    PARENTS_HOLD = "parents-hold"
+    ACTORS_HOLD = "actors-hold"
+    FITS_NO_NODE = "fits-no-node"
+    NO_NODES = "no-nodes"
+    POLICY = "policy"
+    GATHERING = "gathering"
+
+
+class Place(StrEnum):
+    POLICY = "policy"
+    NEAR_INPUTS = "near-inputs"
+    RESERVED = "reserved"
+    BACKFILL = "backfill"
+    AHEAD = "ahead"
+    FOLLOWS_INPUT = "follows-input"
+    LOAN = "loan"
+    OVERRULED = "overruled"
+    ENGINE = "engine"
+    FITS_NO_NODE = "fits-no-node"
+
+
+WAIT_REASONS: dict[str, str] = {
+    Wait.INPUTS.value: "A task that it depends on had not finished.",
+    Wait.RESOURCES.value: "No node that may run it had room.",
+    Wait.PRIORITY.value: "Work of a higher priority went first.",
+    Wait.FAIR_SHARE.value: "Other jobs or queues were taking their share of the cluster.",
+    Wait.QUEUE_CAP.value: "Its queue was at its cap.",
+    Wait.RESERVATION.value: "The free room was kept for a larger request.",
+    Wait.MEMORY.value: "Its usual peak memory did not fit beside the tasks that were running.",
+    Wait.PARENTS_HOLD.value: "Tasks that wait for their children held the resources that it needs.",
+    Wait.ACTORS_HOLD.value: "Actors, placement groups or other programs held the resources that it needs.",
+    Wait.FITS_NO_NODE.value: "No node was large enough, or none was allowed to run it.",
+    Wait.NO_NODES.value: "The cluster had not reported its nodes yet.",
+    Wait.POLICY.value: "The policy chose a node that was busy.",
+    Wait.GATHERING.value: "It waited a moment for the rest of its burst, so that the longest could go first.",
+}
+
+PLACE_REASONS: dict[str, str] = {
+    Place.POLICY.value: "The policy chose this node among those with room.",
+    Place.NEAR_INPUTS.value: "This node holds large inputs of the task.",
+    Place.RESERVED.value: "This node was kept free for it.",
+    Place.BACKFILL.value: "It fitted on a reserved node without delaying the larger request.",
+    Place.AHEAD.value: "A short task, sent ahead to queue behind others on this node.",
+    Place.FOLLOWS_INPUT.value: "A short task, sent early to the node that was computing its input.",
+    Place.LOAN.value: "It started at once on a slot that the service had lent to its job.",
+    Place.OVERRULED.value: "The policy failed or named an impossible node, so the first with room was taken.",
+    Place.ENGINE.value: "The service chose when it started, and the engine where.",
+    Place.FITS_NO_NODE.value: "It fitted no node, so it went to the engine, which may add one.",
+}
