@@ -33,6 +33,7 @@ class Run:
         self.db: Database = connect()
         self._journal: JournalReader | None = None
         self._refreshing = threading.Lock()
+        self._version = 0
         self._stored = describe_run(folder)
         self.manifest = self._stored.manifest
         self.state: State = self._stored.state
@@ -97,15 +98,19 @@ class Run:
             sealed = tables_folder.is_dir()
             if not (changed or sealed):
                 return False
+            stored = describe_run(self.folder) if sealed else stored
             with self.db.cursor() as cursor:
+                queries = self._read_sealed(cursor) if sealed else self._derive(cursor, stored)
                 cursor.begin()  # other threads see the old tables or the new, never a mix
-                if sealed:
-                    stored = describe_run(self.folder)
-                    self._attach(cursor, tables_folder)
-                else:
-                    self._derive(cursor, stored)
-                self.task_count, start_ns, finish_ns = measure(cursor, stored.state)
+                for name, query in queries.items():
+                    cursor.execute(f"CREATE OR REPLACE VIEW main.{quote_name(name)} AS {query}")
                 cursor.commit()
+                cursor.execute(f"DROP SCHEMA IF EXISTS version_{self._version} CASCADE")
+                self._version += 1
+                if sealed and self._journal is not None:
+                    self._journal = None
+                    cursor.execute("DROP SCHEMA journal CASCADE")
+                self.task_count, start_ns, finish_ns = measure(cursor, stored.state)
         except OSError as error:
             raise UserError(f"cannot read {error.filename or self.folder}: {error.strerror}.") from error
         self._stored, self.manifest, self.state, self.sealed = stored, stored.manifest, stored.state, sealed
@@ -113,28 +118,29 @@ class Run:
             self.start_ns, self.finish_ns = start_ns, finish_ns
         return True
 
-    def _derive(self, cursor: Database, stored: StoredRun) -> None:
+    def _derive(self, cursor: Database, stored: StoredRun) -> dict[str, str]:
         def publish(name: str, query: str) -> None:
-            cursor.execute(f"CREATE OR REPLACE TABLE {quote_name(name)} AS {query}")
+            cursor.execute(f"CREATE OR REPLACE TABLE {schema}.{quote_name(name)} AS {query}")
 
         assert self._journal is not None
+        schema = f"version_{self._version + 1}"
+        cursor.execute(f"CREATE SCHEMA IF NOT EXISTS {schema}; SET schema = '{schema}'")
         live = stored.state == "running"
         until_ns = time.time_ns() if live else stored.manifest.end_ns
         derive(cursor, self._journal, publish, live=live, until_ns=until_ns)
+        cursor.execute("SET schema = 'main'")
+        return {name: f"FROM {schema}.{quote_name(name)}" for name in self.tables}
 
-    def _attach(self, cursor: Database, tables_folder: Path) -> None:
-        if self._journal is not None:
-            self._journal = None
-            cursor.execute("DROP SCHEMA journal CASCADE")
-            for name in self.tables:
-                cursor.execute(f"DROP TABLE IF EXISTS {quote_name(name)}")
+    def _read_sealed(self, cursor: Database) -> dict[str, str]:
+        queries = {}
         for table in self.tables.values():
-            path = tables_folder / f"{table.name}.parquet"
+            path = self.folder / TABLES_FOLDER / f"{table.name}.parquet"
             try:
-                cursor.execute(f"CREATE VIEW {quote_name(table.name)} AS {_stored_rows(cursor, table, path)}")
+                queries[table.name] = _stored_rows(cursor, table, path)
             except duckdb.Error as error:
                 cause = str(error).partition("\n")[0]
                 raise UserError(f"{path} is missing or damaged ({cause}). Copy the run again.") from error
+        return queries
 
 
 def _stored_rows(cursor: Database, table: Table, path: Path) -> str:

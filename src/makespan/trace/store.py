@@ -58,6 +58,9 @@ class StoredRun:
     # Unlike the manifest's, this tells a run that was killed from one that still runs.
     state: State
 
+    def to_json(self) -> dict[str, Any]:
+        return {**msgspec.to_builtins(self.manifest), "state": self.state, "folder": str(self.folder)}
+
 
 class ActiveRun:
     """A run that this process is recording. A full disk never makes its methods raise."""

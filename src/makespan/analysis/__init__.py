@@ -1,0 +1,1 @@
+"""Explains a run: its causal graph, critical path, findings and reports."""

@@ -1,0 +1,74 @@
+"""The tasks of a run as NumPy columns, indexed by `idx`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from makespan.trace.causality import Integers
+from makespan.trace.run import Run
+
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class TaskColumns:
+    """No value is null. A step that a task never reached lies at the time of the one before or after."""
+
+    # Sorted. `function` indexes them.
+    function_names: list[str]
+    function: Integers
+    # Equal for tasks on the same node; 0 if unknown.
+    place: Integers
+    # The parent's idx, or for a driver -1 less its number.
+    submitter: Integers
+    is_generator: Flags
+    is_actor_call: Flags
+    started: Flags
+    submit_ns: Integers
+    ready_ns: Integers
+    decided_ns: Integers
+    received_ns: Integers
+    start_ns: Integers
+    finish_ns: Integers
+    end_ns: Integers
+    run_ns: Integers
+    wait_worker_ns: Integers
+    retry_ns: Integers
+    deserialize_ns: Integers
+    input_bytes: Integers
+    output_bytes: Integers
+
+
+DRIVERS = """(
+    SELECT submitter, row_number() OVER (ORDER BY submitter) AS number
+    FROM (SELECT DISTINCT submitter FROM tasks WHERE parent_idx IS NULL)
+)"""
+"""The processes that submitted tasks from outside any task, numbered from 1."""
+
+
+def load_columns(run: Run) -> TaskColumns:
+    names = run.arrays("SELECT DISTINCT function FROM tasks ORDER BY function")["function"].tolist()
+    unreached = "coalesce(end_ns, done_ns, decided_ns, ready_ns, submit_ns)"
+    arrays = run.arrays(
+        f"""SELECT f.number AS function, if(node IS NULL, 0, hash(node) >> 1)::BIGINT AS place,
+            coalesce(parent_idx, -d.number) AS submitter,
+            kind = 'generator' AS is_generator, kind = 'actor_call' AS is_actor_call,
+            start_ns IS NOT NULL AS started, submit_ns,
+            coalesce(ready_ns, {unreached}) AS ready_ns,
+            coalesce(decided_ns, ready_ns, {unreached}) AS decided_ns,
+            coalesce(received_ns, {unreached}) AS received_ns,
+            coalesce(start_ns, {unreached}) AS start_ns,
+            coalesce(finish_ns, {unreached}) AS finish_ns, {unreached} AS end_ns,
+            coalesce(COLUMNS('^(run_ns|wait_worker_ns|retry_ns|deserialize_ns|input_bytes|output_bytes)$'), 0)
+                AS '\\1'
+        FROM tasks t
+        JOIN (
+            SELECT function, row_number() OVER (ORDER BY function) - 1 AS number
+            FROM (SELECT DISTINCT function FROM tasks)
+        ) f USING (function)
+        LEFT JOIN {DRIVERS} d ON d.submitter IS NOT DISTINCT FROM t.submitter
+        ORDER BY idx"""
+    )
+    return TaskColumns(names, **arrays)

@@ -1,0 +1,13 @@
+"""A run's measures together with its findings."""
+
+from functools import cached_property
+
+from makespan.analysis.findings import Finding, find_all
+from makespan.analysis.measures import Measures
+
+
+class Analysis(Measures):
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """The most seconds at stake first."""
+        return find_all(self)

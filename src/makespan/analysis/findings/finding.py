@@ -1,0 +1,52 @@
+"""What a finding is, and what the checks share."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from makespan.analysis.measures import Measures
+
+MOST_OF_A_KIND = 3
+
+Kind = Literal[
+    "stragglers",
+    "serial_driver",
+    "small_tasks",
+    "saturated_actor",
+    "large_transfers",
+    "slow_deserialization",
+    "worker_startup",
+    "unused_cpus",
+    "retries",
+]
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Kind
+    title: str
+    evidence: str
+    advice: str
+    # An estimate of the most that mending it takes off the makespan. Findings may overlap.
+    seconds: float
+    # Where to look on the timeline, from the first submission.
+    start_s: float
+    finish_s: float
+    task: str | None = None
+    function: str | None = None
+    actor: str | None = None
+
+
+def largest(values: np.ndarray) -> list[int]:
+    """Where the few largest positive values are."""
+    return [int(place) for place in np.argsort(-values, kind="stable")[:MOST_OF_A_KIND] if values[place] > 0]
+
+
+def task_id(measures: Measures, idx: int) -> str:
+    return str(measures.run.row("SELECT task FROM tasks WHERE idx = ?", [idx])["task"])
+
+
+def at_stake_s(measures: Measures, total_ns: float, on_path_ns: float) -> float:
+    """Time that tasks lose costs the run what lies on its path, or else its share of all CPUs."""
+    return min(measures.makespan_s, max(float(on_path_ns), float(total_ns) / measures.width) / 1e9)

@@ -1,0 +1,121 @@
+"""What is measured of a run. Each part is computed once, when it is first asked for."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from makespan.analysis.columns import TaskColumns, load_columns
+from makespan.analysis.graph import DRIVER, CausalGraph, build_graph
+from makespan.analysis.occupancy import Occupancy
+from makespan.analysis.paths import IdealSchedule, ObservedPath, ideal_schedule, observed_path
+from makespan.trace.run import Run
+
+Row = dict[str, Any]
+
+# A task that names no CPUs counts as one. An actor counts while any of its calls is under way.
+_NODES = """
+WITH busy AS (
+    SELECT a.node, coalesce(t.cpus, 1) * coalesce(a.run_ns, a.end_ns - a.start_ns) AS busy_ns
+    FROM attempts a JOIN tasks t USING (idx) WHERE t.kind <> 'actor_call'
+    UNION ALL SELECT node, greatest(cpus, 1) * least(busy_ns, run_ns) FROM actors
+), present AS (
+    -- The nodes of the first look at the cluster were there before it.
+    SELECT *, greatest(0, least(left_ns, $finish) - CASE WHEN joined_ns < min(joined_ns) OVER () + 1000000000
+        THEN $start ELSE greatest(joined_ns, $start) END) AS present_ns
+    FROM nodes
+)
+SELECT node, host, cpus, gpus, coalesce(tasks, 0) AS tasks, coalesce(work_s, 0) AS work_s,
+    coalesce(b.busy_ns, 0) / 1e9 AS busy_cpu_s, cpus * present_ns / 1e9 AS available_cpu_s,
+    busy_cpu_s / nullif(available_cpu_s, 0) AS utilisation, cpu_time_s, left_ns IS NOT NULL AS left
+FROM present
+LEFT JOIN (SELECT node, sum(busy_ns) AS busy_ns FROM busy GROUP BY node) b USING (node)
+LEFT JOIN (
+    SELECT node, count(*) AS tasks, sum(run_ns) / 1e9 AS work_s, sum(cpu_ns) / 1e9 AS cpu_time_s
+    FROM tasks GROUP BY node
+) USING (node)
+ORDER BY work_s DESC, node"""
+
+_FUNCTIONS = """
+SELECT function, count(*) AS tasks, count(*) FILTER (outcome = 'failed') AS failed,
+    sum(greatest(attempts - 1, 0)) AS retries, coalesce(sum(run_ns), 0) / 1e9 AS work_s,
+    median(run_ns) / 1e9 AS median_s, max(run_ns) / 1e9 AS max_s,
+    avg(start_ns - ready_ns) / 1e9 AS mean_wait_s, sum(cpu_ns) / 1e9 AS cpu_time_s,
+    max(peak_memory_bytes) AS peak_memory_bytes, sum(input_bytes) AS input_bytes,
+    sum(output_bytes) AS output_bytes
+FROM tasks GROUP BY function ORDER BY function"""
+
+
+class Measures:
+    """Of the run as it is when they are first read: make new ones after `Run.refresh`."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.makespan_s = (run.finish_ns - run.start_ns) / 1e9
+
+    def offset_s(self, time_ns: int) -> float:
+        """Seconds from the first submission."""
+        return (int(time_ns) - self.run.start_ns) / 1e9
+
+    @cached_property
+    def tasks(self) -> TaskColumns:
+        return load_columns(self.run)
+
+    @cached_property
+    def graph(self) -> CausalGraph:
+        return build_graph(self.run, self.tasks)
+
+    @cached_property
+    def ideal(self) -> IdealSchedule:
+        return ideal_schedule(self.graph)
+
+    @cached_property
+    def path(self) -> ObservedPath:
+        return observed_path(self.graph, self.tasks, self.run.start_ns, self.run.finish_ns)
+
+    @cached_property
+    def work_s(self) -> float:
+        return int(self.tasks.run_ns.sum()) / 1e9
+
+    @cached_property
+    def running(self) -> Occupancy:
+        """Tasks that are running and not blocked."""
+        graph = self.graph
+        in_task = graph.task != DRIVER
+        return Occupancy(graph.start_ns[in_task], graph.finish_ns[in_task], self.run.start_ns)
+
+    @cached_property
+    def functions(self) -> list[Row]:
+        """In the order of `tasks.function_names`."""
+        return self.run.rows(_FUNCTIONS)
+
+    @cached_property
+    def nodes(self) -> list[Row]:
+        return self.run.rows(_NODES, {"start": self.run.start_ns, "finish": self.run.finish_ns})
+
+    @cached_property
+    def cpus(self) -> float | None:
+        """The cluster's, on average over the makespan, if they were recorded."""
+        available_cpu_s = sum(node["available_cpu_s"] or 0 for node in self.nodes)
+        return round(available_cpu_s / self.makespan_s, 6) if available_cpu_s and self.makespan_s else None
+
+    @cached_property
+    def busy_cpu_s(self) -> float:
+        return float(sum(node["busy_cpu_s"] for node in self.nodes)) if self.nodes else self.work_s
+
+    @cached_property
+    def width(self) -> float:
+        """How many tasks can be taken to run at once."""
+        return max(1.0, self.cpus or self.running.peak)
+
+    @cached_property
+    def headroom_s(self) -> float:
+        """What keeping every CPU busy would save."""
+        return max(0.0, self.makespan_s - self.busy_cpu_s / self.width)
+
+    def describe_tasks(self, idx: list[int], columns: str) -> dict[int, Row]:
+        query = f"SELECT idx, {columns} FROM tasks WHERE idx IN (SELECT unnest(?::JSON::BIGINT[]))"
+        return {row.pop("idx"): row for row in self.run.rows(query, [str(idx)])}
+
+    def sum_by_function(self, by_task: np.ndarray) -> np.ndarray:
+        return np.bincount(self.tasks.function, by_task, len(self.tasks.function_names))

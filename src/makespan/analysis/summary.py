@@ -1,0 +1,77 @@
+"""The few lines that are printed at the end of a job, and that open its report."""
+
+import os
+import shlex
+from collections.abc import Mapping
+from typing import TextIO
+
+from makespan.analysis.explain import Analysis
+from makespan.analysis.measures import Row
+from makespan.analysis.paths import CAUSES
+from makespan.analysis.report import build_overview
+from makespan.analysis.text import counted, percent, printable, scheduling, seconds, table
+from makespan.trace.run import open_run
+from makespan.trace.store import runs_folder
+
+_MOST_CAUSES = 4
+_MOST_FINDINGS = 3
+
+
+def print_summary(folder: str | os.PathLike[str], stream: TextIO) -> None:
+    with open_run(folder) as run:
+        overview = build_overview(Analysis(run))
+        listed = run.folder == (runs_folder() / run.manifest.id).resolve()
+        name = run.manifest.id if listed else shlex.quote(str(run.folder))
+    rows = headline_rows(overview)
+    if overview["tasks"]:
+        rows.append(("time went to", _largest_causes(overview["path"]["by_cause"])))
+        rows.append(("tasks waited", _largest_causes(overview["waiting_s"]) + " (summed)"))
+    for finding in overview["findings"][:_MOST_FINDINGS]:
+        rows.append(("finding", f"{finding['title']} (up to {seconds(finding['seconds'])})"))
+    rows.append(("next", f"makespan report {name}"))
+    stream.write("\n".join([f"makespan: {title(overview)}", *table((), rows, "<<", "  "), ""]))
+    stream.flush()
+
+
+def title(overview: Row) -> str:
+    run = overview["run"]
+    engines = ", ".join(f"{name} {version}".strip() for name, version in run["engines"].items())
+    program = f" of {run['program']}" if run["program"] else ""
+    details = "; ".join(filter(None, [engines, scheduling(run)]))
+    return printable(f"run {run['id']}{program} ({details})")
+
+
+def headline_rows(overview: Row) -> list[tuple[str, str]]:
+    run, rows = overview["run"], []
+    if overview["incomplete"]:
+        why = {"running": "it is still running", "killed": "the program was killed"}
+        rows.append(("incomplete", why.get(run["state"], f"the program exited with {run['exit_code']}")))
+    troubled = [f"{count:,} {name}" for name, count in overview["outcomes"].items() if count and name != "ok"]
+    rows.append(("tasks", f"{overview['tasks']:,}" + (f" ({', '.join(troubled)})" if troubled else "")))
+    if overview["tasks"]:
+        use = f"{overview['actual_parallelism']:,.1f} reached"
+        if overview["cpus"]:
+            use += f"; {round(overview['cpus'], 1):g} CPUs, {percent(overview['utilisation'])} busy"
+        decisions = overview["decisions"]
+        rows += [
+            ("makespan", seconds(overview["makespan_s"])),
+            ("work", seconds(overview["work_s"])),
+            ("critical path", seconds(overview["critical_path_s"])),
+            ("parallelism", f"{overview['parallelism']:,.1f} potential, {use}"),
+            ("placed by", f"the service {decisions['service']:,}, the engine {decisions['engine']:,}"),
+        ]
+    rows += [("lost", f"{counted(loss['count'], 'event')}: {loss['cause']}") for loss in overview["losses"]]
+    if run["sampling_rate"] < 1:
+        rows.append(("sampled", f"spans of {run['sampling_rate']:.3g} of the traces; counts are exact"))
+    return rows + [("note", note) for note in run["notes"]]
+
+
+def _largest_causes(seconds_by_cause: Mapping[str, float]) -> str:
+    least_s = sum(seconds_by_cause.values()) / 100
+    ranked = sorted(seconds_by_cause.items(), key=lambda item: -item[1])[:_MOST_CAUSES]
+    parts = [
+        f"{seconds(spent_s)} {CAUSES[cause].removeprefix('waiting ')}"
+        for cause, spent_s in ranked
+        if spent_s > least_s
+    ]
+    return ", ".join(parts) or seconds(0)
