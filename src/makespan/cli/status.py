@@ -1,0 +1,117 @@
+"""`makespan status`"""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import click
+import msgspec
+
+from makespan.analysis.text import printable, table
+from makespan.cli._services import find_services, server_option
+from makespan.client import admin
+from makespan.model.errors import UserError
+from makespan.model.status import ClusterStatus, NodeStatus
+
+_SHOWN_NODES = 40
+_MAIN_RESOURCES = ("CPU", "GPU", "memory")
+_ID_CHARACTERS = 16
+
+
+@click.command()
+@server_option
+@click.option("--run", metavar="RUN", help="Ask the service of this running job.")
+@click.option("--all", "all_nodes", is_flag=True, help=f"List every node, not just the first {_SHOWN_NODES}.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+def command(server: str | None, run: str | None, all_nodes: bool, as_json: bool) -> None:
+    """Show a service's nodes, queues and jobs now."""
+    if not (services := find_services(server, run)):
+        raise UserError(f"the run {run} has no service now. `makespan report {run}` explains it.")
+    service = services[0]
+    status = admin.status(service.endpoint)
+    if others := [each.run for each in services[1:] if each.run and each.endpoint != service.endpoint]:
+        click.echo(
+            printable(f"Other jobs have a service too. Choose with --run: {', '.join(others)}"), err=True
+        )
+    if as_json:
+        click.echo(msgspec.json.encode({"server": str(service.endpoint), **msgspec.structs.asdict(status)}))
+        return
+    owner = f" of run {service.run}" if service.run else ""
+    lines = [f"Service {service.endpoint}{owner}, policy {status.policy}"]
+    if not status.clusters:
+        lines.append("No job is connected.")
+    for cluster in status.clusters:
+        lines += _describe(cluster, len(cluster.nodes) if all_nodes else _SHOWN_NODES)
+    click.echo("\n".join(map(printable, lines)))
+
+
+def _describe(cluster: ClusterStatus, max_nodes: int) -> Iterator[str]:
+    yield ""
+    yield f"Cluster {cluster.cluster}: {_amounts(cluster.total, _MAIN_RESOURCES)}"
+    yield from _table(
+        ["NODE", "HOST", "TASKS", "FREE", "TOTAL", "NOTE"],
+        [
+            [
+                node.node[:_ID_CHARACTERS] if len(node.node) > 2 * _ID_CHARACTERS else node.node,
+                node.host,
+                node.tasks,
+                _amounts({name: node.free.get(name, 0) for name in node.total}, _MAIN_RESOURCES),
+                _amounts(node.total, _MAIN_RESOURCES),
+                "; ".join(_notes(node)),
+            ]
+            for node in cluster.nodes[:max_nodes]
+        ],
+    )
+    if len(cluster.nodes) > max_nodes:
+        yield f"and {len(cluster.nodes) - max_nodes:,} more nodes (--all lists them)"
+    yield from _table(
+        ["QUEUE", "WEIGHT", "SHARE", "RUNNING", "READY", "USED", "CAP"],
+        [
+            [
+                q.queue,
+                f"{q.weight:g}",
+                f"{q.share:.0%}",
+                q.running,
+                q.ready,
+                _amounts(q.used),
+                _amounts(q.cap),
+            ]
+            for q in cluster.queues
+        ],
+    )
+    yield from _table(
+        ["JOB", "NAME", "QUEUE", "PRIORITY", "SHARE", "RUNNING", "BLOCKED", "READY", "WAITING", "FINISHED"],
+        [
+            [
+                *(job.job, job.name, job.queue, job.priority, f"{job.share:.0%}"),
+                *(job.running, job.blocked, job.ready, job.waiting_for_inputs, job.finished),
+            ]
+            for job in cluster.jobs
+        ],
+    )
+
+
+def _notes(node: NodeStatus) -> Iterator[str]:
+    if any(0 < free < 1 for free in node.gpus_free):
+        yield "free by GPU: " + " ".join(f"{free:g}" for free in node.gpus_free)
+    if any(node.foreign.values()):
+        yield f"other programs use {_amounts(node.foreign)}"
+    if node.reserved_for:
+        yield f"reserved for {node.reserved_for}"
+
+
+def _amounts(resources: Mapping[str, float], only: Sequence[str] | None = None) -> str:
+    parts = [
+        f"{resources[name] / 2**30:,.1f} GiB {name}"
+        if name.endswith("memory")
+        else f"{resources[name]:g} {name}"
+        for name in only or resources
+        if name in resources
+    ]
+    return ", ".join(parts) or "-"
+
+
+def _table(heads: Sequence[str], rows: Sequence[Sequence[str | int]]) -> Iterator[str]:
+    """Never cut to the terminal's width, so that ids can be copied and lines can be piped."""
+    if not rows:
+        return
+    yield ""
+    yield from table(heads, rows, "".join(">" if isinstance(cell, int) else "<" for cell in rows[0]))

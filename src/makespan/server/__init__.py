@@ -1,0 +1,1 @@
+"""The scheduler service: sockets, limits and the clock around the pure core."""
