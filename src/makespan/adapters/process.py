@@ -41,6 +41,7 @@ class JobProcess:
             os.getpid(),
             started_ns=_process_start_ns(),
             ready_ns=time.time_ns(),
+            cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
         )
         self._memory = MemoryGauge()
         # Attempts under way, by identity, and whether each has been written as running.

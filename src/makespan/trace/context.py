@@ -66,13 +66,17 @@ def current_options() -> Options:
     return task.options if task else _NO_OPTIONS
 
 
-@contextlib.contextmanager
-def options(*, priority: int | None = None, queue: str | None = None) -> Iterator[None]:
-    """Give the tasks submitted inside, and their children, a priority (higher runs first) or a queue."""
+def check_options(priority: int | None, queue: str | None) -> None:
     if priority is not None and (type(priority) is not int or abs(priority) > 1_000_000):
         raise ValueError(f"priority must be a whole number from -1000000 to 1000000, not {priority!r}")
     if queue is not None and not (isinstance(queue, str) and queue and queue.isprintable()):
         raise ValueError(f"queue must be the name of a queue, not {queue!r}")
+
+
+@contextlib.contextmanager
+def options(*, priority: int | None = None, queue: str | None = None) -> Iterator[None]:
+    """Give the tasks submitted inside, and their children, a priority (higher runs first) or a queue."""
+    check_options(priority, queue)
     outer = current_options()
     token = _chosen_options.set(
         Options(outer.priority if priority is None else priority, queue or outer.queue)

@@ -58,6 +58,10 @@ class Recorder:
         self._lost[cause] += count
 
     @property
+    def closed(self) -> bool:
+        return self._closed
+
+    @property
     def unreported_losses(self) -> int:
         return sum(self._lost.values())
 

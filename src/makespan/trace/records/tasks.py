@@ -22,6 +22,7 @@ class Process(Record):
     engine: Annotated[str | None, doc("ray, dask or spark")] = None
     started_ns: Annotated[int | None, doc("When the operating system started it")] = None
     ready_ns: Annotated[int | None, doc("When it began to record")] = None
+    cores: Annotated[int | None, doc("The real cores that it may use")] = None
 
 
 class Clock(Record):

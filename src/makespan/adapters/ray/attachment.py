@@ -1,0 +1,128 @@
+"""One process's attachment to one Ray job, from connecting until it disconnects."""
+
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+from makespan.adapters.process import JobProcess
+from makespan.adapters.ray import private
+from makespan.adapters.ray.actors import ActorEntry
+from makespan.adapters.ray.cluster import NodeWatch
+from makespan.adapters.ray.demand import Demand
+from makespan.adapters.ray.groups import GroupEntry
+from makespan.adapters.ray.holder import Holder
+from makespan.adapters.ray.tasks import Shape
+from makespan.adapters.ray.ticket import cut_off_key, missing_key
+from makespan.adapters.ray.waiting import Waits
+from makespan.model.errors import warn_once
+
+_ROUND_S = 0.5
+_MAX_LOOKUPS_PER_ROUND = 50
+# Longer than a restarted service needs to get its clients back.
+_CUT_OFF_AFTER_S = 8.0
+
+current: "Attachment | None" = None
+
+
+class Attachment:
+    def __init__(self, process: JobProcess, *, drain: Callable[[], None] | None = None) -> None:
+        """Only the driver can `drain`."""
+        self.process = process
+        self.drain = drain
+        self.ray_job = ray.get_runtime_context().get_job_id()
+        # Names this job on this cluster in the functions that we have exported.
+        self.export_mark = (private.cluster_id(), self.ray_job)
+        self.holder = Holder(process, is_driver=drain is not None)
+        self.waits = Waits(process, self.holder)
+        self.shapes: weakref.WeakKeyDictionary[Any, tuple[Any, Shape]] = weakref.WeakKeyDictionary()
+        # Actors and placement groups, whose end no result announces.
+        self._lasting: deque[ActorEntry | GroupEntry] = deque()
+        self._nodes = NodeWatch(process.recorder, self.holder) if drain is not None else None
+        self._demand = Demand(self.holder)
+        self._cut_off_seen: str | None = None
+        self._unheard_since_s: float | None = None
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._keep_house, name="makespan-cluster", daemon=True)
+        if self._nodes is not None:
+            self._nodes.refresh()
+        self.holder.start()
+        self._thread.start()
+
+    def keep_track(self, entry: ActorEntry | GroupEntry) -> None:
+        self._lasting.append(entry)
+
+    def find(self, ray_id: Any) -> ActorEntry | GroupEntry | None:
+        return next(
+            (entry for entry in list(self._lasting) if entry.ray_id is not None and entry.ray_id == ray_id),
+            None,
+        )
+
+    def close(self) -> None:
+        self._closing.set()
+        self.holder.close()
+        self._thread.join(timeout=2.0)
+        self._demand.withdraw()
+
+    def check_workers(self) -> None:
+        """A worker that cannot say when its task blocks could leave us holding what that task needs."""
+        if (cause := private.kv_get(missing_key(self.ray_job))) is not None:
+            if self.drain is not None:
+                warn_once(
+                    "ray-missing",
+                    f"a worker cannot load makespan ({cause}). Ray schedules the rest itself, and "
+                    "tasks on that node are recorded without times. Install makespan on every node.",
+                )
+            self.holder.stop_holding("worker-without-package")
+        elif self.holder.waiting:
+            cut_off = private.kv_get(cut_off_key(self.process.settings.job))
+            if cut_off != self._cut_off_seen:
+                self._cut_off_seen = cut_off
+                warn_once(
+                    "service",
+                    f"a worker cannot reach the scheduler service at {self.process.settings.service}. "
+                    "Ray schedules the waiting tasks itself. Give an address that every node can reach.",
+                )
+                self.holder.start_all("no-service")
+
+    def _keep_house(self) -> None:
+        while not self._closing.wait(_ROUND_S):
+            for chore in (
+                self._refresh_nodes,
+                self._refresh_lasting,
+                self._demand.refresh,
+                self._raise_alarm,
+            ):
+                try:
+                    if not self._closing.is_set():
+                        chore()
+                except Exception:  # the cluster's head is away for now; the next round will do
+                    continue
+
+    def _refresh_nodes(self) -> None:
+        if self._nodes is not None:
+            self._nodes.refresh()
+        if self._nodes is not None or self.holder.waiting:
+            self.check_workers()
+
+    def _refresh_lasting(self) -> None:
+        lookups = 0
+        for _ in range(len(self._lasting)):
+            if lookups >= _MAX_LOOKUPS_PER_ROUND or self._closing.is_set():
+                return
+            entry = self._lasting.popleft()
+            if entry.done_ns is None:
+                self._lasting.append(entry)
+                lookups += entry.refresh()
+
+    def _raise_alarm(self) -> None:
+        if not self.waits.blocked or self.holder.connected or not self.holder.reports:
+            self._unheard_since_s = None
+        elif self._unheard_since_s is None:
+            self._unheard_since_s = time.monotonic()
+        elif time.monotonic() - self._unheard_since_s > _CUT_OFF_AFTER_S:
+            private.kv_put(cut_off_key(self.process.settings.job), str(time.time_ns()))

@@ -1,0 +1,60 @@
+"""Gets our code into workers inside the pickles of the job's functions and actor classes.
+
+A runtime environment would do the same, but Ray's prestarted workers cannot serve a job that has one,
+and its setup hook may already be the user's.
+"""
+
+import types
+from typing import Any
+
+import ray
+
+from makespan.adapters.ray import private
+from makespan.adapters.ray.ticket import GATE_KEYWORD, TICKET_KEYWORD, missing_key
+
+
+def _load(pickled: bytes, job: str, hidden_keywords: tuple[str, ...], missing: tuple[str, bytes]) -> Any:
+    """Runs in a worker, where it arrives by value. It may use no global, since the package may be absent."""
+    import importlib
+    import pickle
+
+    try:
+        wrap = importlib.import_module("makespan.adapters.ray.worker").prepare_v1(job)
+    except Exception as error:
+        import socket
+
+        from ray._common import signature
+        from ray._private.worker import global_worker
+
+        recover_args = signature.recover_args
+
+        def recover_without_ours(flattened: list[Any]) -> Any:
+            args, kwargs = recover_args(flattened)
+            return args, {name: value for name, value in kwargs.items() if name not in hidden_keywords}
+
+        if recover_args.__name__ != recover_without_ours.__name__:
+            signature.recover_args = recover_without_ours
+            cause = f"{socket.gethostname()}: {type(error).__name__}: {error}"
+            try:  # noqa: SIM105
+                global_worker.gcs_client.internal_kv_put(
+                    missing[0].encode(), cause.encode(), True, missing[1]
+                )
+            except Exception:
+                pass
+        return pickle.loads(pickled)
+    return wrap(pickle.loads(pickled))
+
+
+class _Loader:
+    def __init__(self, pickled: bytes, job: str) -> None:
+        missing = (missing_key(ray.get_runtime_context().get_job_id()), private.KV_NAMESPACE)
+        self._arguments = (pickled, job, (TICKET_KEYWORD, GATE_KEYWORD), missing)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # cloudpickle sends a function by value when its module cannot be imported.
+        return types.FunctionType(_load.__code__, {"__name__": "makespan_bootstrap"}), self._arguments
+
+
+def with_bootstrap(pickled: bytes, job: str) -> bytes:
+    """A pickle that loads as the same function or class, after attaching the worker to us."""
+    return bytes(ray.cloudpickle.dumps(_Loader(pickled, job)))

@@ -1,0 +1,177 @@
+"""Records one attempt in a worker, and looks after the children that it leaves behind."""
+
+import contextlib
+import inspect
+import threading
+from collections import Counter
+from collections.abc import AsyncGenerator, Awaitable, Generator
+from typing import Any
+
+from makespan.adapters.ray import private
+from makespan.adapters.ray.attachment import Attachment
+from makespan.adapters.ray.tasks import Call
+from makespan.adapters.ray.ticket import Ticket, spare_children_key
+from makespan.model.events import TaskMeasured
+from makespan.trace.context import Options
+
+# Estimates for a new function, and news of a slow call, should not wait for the next batch.
+_PROMPT_MEASUREMENTS = 2
+_PROMPT_RUN_NS = 50_000_000
+_LAST_FLUSH_TIMEOUT_S = 2.0
+
+_measurements: Counter[str] = Counter()
+
+
+def drop_own_frame(error: BaseException) -> None:
+    """Before a bare `raise`, so that the user's traceback reads as it does without us."""
+    if error.__traceback__ is not None:
+        error.__traceback__ = error.__traceback__.tb_next
+
+
+class Execution:
+    def __init__(self, job: Attachment, ticket: Ticket, function: str, received_ns: int | None) -> None:
+        self._job = job
+        self._ticket = ticket
+        self._scope: contextlib.AbstractContextManager[None] | None = None
+        self._exiting = ticket.last_task
+        self._ended = False
+        # Whether what is serialised now is its output, rather than something that it puts or submits.
+        self.is_storing = False
+        self.task = job.process.begin(
+            ticket.task or private.current_task_id().hex(),
+            function,
+            received_ns=received_ns,
+            trace=ticket.trace,
+            options=Options(ticket.priority, ticket.queue),
+        )
+        self.task.attempt.gpu_ids = private.gpu_ids()
+
+    def start(self, *, owns_thread: bool = True) -> None:
+        if self._ticket.function:
+            self._job.waits.task = self._ticket.task
+        self._scope = self._job.process.running(self.task, owns_thread=owns_thread)
+        self._scope.__enter__()
+
+    def stop(self, error: BaseException | None = None) -> None:
+        """The user's code is over."""
+        scope, self._scope = self._scope, None
+        if scope is None:
+            return
+        self.is_storing = True
+        self._job.waits.task = None
+        if isinstance(error, SystemExit) or type(error).__name__ == "AsyncioActorExit":
+            self._exiting = True
+            if not self._ticket.function:
+                error = None  # how an actor ends itself
+        if error is None or isinstance(error, GeneratorExit):
+            scope.__exit__(None, None, None)
+        else:
+            scope.__exit__(type(error), error, error.__traceback__)
+
+    def end(self) -> None:
+        """Its outputs are stored too."""
+        if self._ended:
+            return
+        self._ended = True
+        self.stop()
+        job, attempt = self._job, self.task.attempt
+        job.process.end(self.task)
+        if job.holder.waiting:
+            self._hand_over_children()
+        if self._ticket.function and attempt.outcome == "ok" and job.holder.reports:
+            self._report_cost()
+        if self._exiting:
+            flusher = threading.Thread(target=job.process.recorder.flush, daemon=True)
+            flusher.start()
+            flusher.join(_LAST_FLUSH_TIMEOUT_S)
+
+    def follow(self, result: Any) -> Any:
+        """A generator's work lies ahead, so it stays under way. Anything else has been done."""
+        if inspect.isgenerator(result):
+            return self._drive(result)
+        self.stop()
+        return result
+
+    def follow_async(self, result: Any) -> Any:
+        return self._drive_async(result) if inspect.isasyncgen(result) else self._await(result)
+
+    def _drive(self, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        with self._until_end(), contextlib.closing(generator):
+            sent = None
+            while True:
+                try:
+                    items = [generator.send(sent)]
+                except StopIteration:
+                    return
+                except BaseException as error:
+                    drop_own_frame(error)
+                    raise
+                self.is_storing = True
+                sent = yield items.pop()  # a name would keep it alive while Ray waits for its reader
+                self.is_storing = False
+
+    async def _await(self, awaitable: Awaitable[Any]) -> Any:
+        self.start(owns_thread=False)
+        with self._until_end():
+            try:
+                return await awaitable
+            except BaseException as error:
+                drop_own_frame(error)
+                raise
+
+    async def _drive_async(self, generator: AsyncGenerator[Any, Any]) -> AsyncGenerator[Any, Any]:
+        self.start(owns_thread=False)
+        with self._until_end():
+            async with contextlib.aclosing(generator):
+                sent = None
+                while True:
+                    try:
+                        items = [await generator.asend(sent)]
+                    except StopAsyncIteration:
+                        return
+                    sent = yield items.pop()
+
+    @contextlib.contextmanager
+    def _until_end(self) -> Generator[None, None, None]:
+        try:
+            yield
+        except BaseException as error:
+            self.stop(error)
+            raise
+        finally:
+            self.end()
+
+    def _hand_over_children(self) -> None:
+        """Ray keeps a worker alive for the tasks that it knows, so it must know them all now."""
+        holder, attempt = self._job.holder, self.task.attempt
+        holder.pause()
+        cancelled = attempt.outcome == "cancelled" and (
+            private.kv_get(spare_children_key(self._job.process.settings.job, attempt.task)) is None
+        )
+        with holder.lock:
+            for child in list(holder.waiting.values()):
+                if isinstance(child, Call) and child.event.parent == attempt.task:
+                    if cancelled:
+                        child.cancel()
+                    else:
+                        child.expose()
+            if self._exiting:
+                holder.start_all("worker-exits")
+
+    def _report_cost(self) -> None:
+        attempt, ticket = self.task.attempt, self._ticket
+        run_ns = max((attempt.finish_ns or 0) - (attempt.start_ns or 0) - (attempt.blocked_ns or 0), 0)
+        self._job.holder.send(
+            TaskMeasured(
+                ticket.task,
+                ticket.function,
+                ticket.fingerprint,
+                run_ns,
+                attempt.node,
+                attempt.output_bytes,
+                attempt.peak_memory_bytes,
+            )
+        )
+        _measurements[ticket.function] += 1
+        if self._exiting or run_ns > _PROMPT_RUN_NS or _measurements[ticket.function] <= _PROMPT_MEASUREMENTS:
+            self._job.holder.flush_soon()

@@ -1,0 +1,396 @@
+"""Everything that we need of Ray beyond its public API. `check` says whether this Ray still has it."""
+
+import contextlib
+import ctypes
+import functools
+import gc
+import inspect
+import json
+import re
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import ray
+import ray._common.signature
+import ray._private.function_manager
+import ray._private.node
+import ray._private.serialization
+import ray._private.state
+import ray._private.worker
+import ray.remote_function
+from ray import _raylet
+from ray._private.auto_init_hook import auto_init_ray
+from ray._private.client_mode_hook import client_mode_should_convert
+from ray.core.generated.common_pb2 import ErrorType
+from ray.core.generated.gcs_pb2 import ActorTableData
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.util.tracing.tracing_helper import _is_tracing_enabled
+
+OLDEST_RELEASE = (2, 50)
+STREAMING = _raylet.STREAMING_GENERATOR_RETURN
+POSITIONAL = ray._common.signature.DUMMY_TYPE
+# Ray's default for `max_direct_call_object_size`: larger arguments go through the object store.
+MAX_INLINE_BYTES = 100 * 1024
+
+worker: Any = ray._private.worker.global_worker
+in_client_mode: Callable[[], bool] = client_mode_should_convert
+init_if_needed: Callable[[], None] = auto_init_ray
+
+# Where we step in. All lie below the public names, which users may have imported already.
+_SEAMS: dict[str, tuple[Any, str]] = {
+    "remote": (ray.remote_function.RemoteFunction, "_remote"),
+    "actor_remote": (ray.actor.ActorClass, "_remote"),
+    "pickle_function": (ray.remote_function, "pickle_dumps"),
+    "pickle_class": (ray._private.function_manager, "pickle_dumps"),
+    "make_method": (ray._private.function_manager.FunctionActorManager, "_make_actor_method_executor"),
+    "get": (ray._private.worker.Worker, "get_objects"),
+    "deserialize": (ray._private.worker.Worker, "deserialize_objects"),
+    "serialize": (ray._private.serialization.SerializationContext, "serialize"),
+    "receive_ref": (ray._private.serialization, "_object_ref_deserializer"),
+    "execute": (ray._private.worker, "_changeproctitle"),
+    "disconnect": (ray._private.worker, "disconnect"),
+    "stop_node": (ray._private.node.Node, "kill_all_processes"),
+    **{
+        name: (_raylet.CoreWorker, name)
+        for name in (
+            "submit_task",
+            "submit_actor_task",
+            "create_actor",
+            "kill_actor",
+            "create_placement_group",
+            "remove_placement_group",
+            "wait",
+            "cancel_task",
+            "get_object_locations",
+            "get_local_object_locations",
+            "get_owner_address",
+        )
+    },
+}
+_stock = {seam: getattr(owner, name, None) for seam, (owner, name) in _SEAMS.items()}
+_NEEDED_PARAMETERS = {
+    "submit_task": "function_descriptor args name num_returns resources scheduling_strategy label_selector",
+    "submit_actor_task": "actor_id function_descriptor args name",
+    "create_actor": "function_descriptor args resources max_concurrency is_detached scheduling_strategy",
+    "create_placement_group": "name bundles is_detached",
+    "wait": "num_returns timeout_ms fetch_local",
+    "get": "object_refs timeout return_exceptions",
+}
+
+
+class Unsupported(Exception):
+    pass
+
+
+def check() -> None:
+    """Raise `Unsupported` unless this Ray has the shape that we rely on."""
+    release = tuple(int(part) for part in re.findall(r"\d+", ray.__version__)[:2])
+    if not OLDEST_RELEASE <= release < (3, 0):
+        raise Unsupported(f"it needs a 2.x release from {'.'.join(map(str, OLDEST_RELEASE))} on")
+    for seam, (_, name) in _SEAMS.items():
+        if _stock[seam] is None:
+            raise Unsupported(f"{name} is missing")
+        if missing := set(_NEEDED_PARAMETERS.get(seam, "").split()).difference(parameters(seam)):
+            raise Unsupported(f"{name} takes no {min(missing)}")
+    for owner, name in ((ray.ObjectRef, "_set_id"), (_raylet, "async_task_id")):
+        if not hasattr(owner, name):
+            raise Unsupported(f"{name} is missing")
+
+
+def check_connected() -> None:
+    """The part of the check that needs a cluster."""
+    if worker.load_code_from_local:
+        raise Unsupported("jobs with a code_search_path export no functions")
+    gate = Gate()
+    shut = not is_ready(gate.ref)
+    gate.open()
+    if not (shut and stock("wait")(worker.core_worker, [gate.ref], 1, 2_000, False)[0]):
+        raise Unsupported("a reference cannot be resolved by its owner")
+
+
+def stock(seam: str) -> Any:
+    """Ray's own function, whatever has replaced it."""
+    return _stock[seam]
+
+
+@functools.cache
+def parameters(seam: str) -> tuple[str, ...]:
+    """The names of a seam's parameters, without `self`."""
+    return tuple(name for name in inspect.signature(stock(seam)).parameters if name != "self")
+
+
+def replace(seam: str, function: Callable[..., Any]) -> None:
+    owner, name = _SEAMS[seam]
+    # Pickles name the function that receives refs, so it must go by Ray's name.
+    functools.update_wrapper(function, _stock[seam])
+    try:
+        setattr(owner, name, function)
+    except TypeError:  # a compiled class: write to the dictionary behind its read-only view
+        gc.get_referents(owner.__dict__)[0][name] = function
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
+
+
+class _ThreadState(threading.local):
+    unhooked = False
+
+
+this_thread = _ThreadState()
+
+
+@contextlib.contextmanager
+def unhooked() -> Iterator[None]:
+    """Tasks submitted inside are ours, and go straight to Ray."""
+    before, this_thread.unhooked = this_thread.unhooked, True
+    try:
+        yield
+    finally:
+        this_thread.unhooked = before
+
+
+def replace_init(wrap: Callable[[Any], Any]) -> None:
+    ray.init = ray._private.worker.init = wrap(ray._private.worker.init)
+
+
+def after_init(callback: Callable[[], None]) -> None:
+    ray._private.worker._post_init_hooks.append(callback)
+
+
+def register_ref_class(ref_class: type, real_ref: Callable[[Any], Any]) -> None:
+    """Have Ray serialise instances as the real refs behind them."""
+    reducers = ray.cloudpickle.CloudPickler.dispatch
+
+    def reduce(ref: Any) -> Any:
+        real = real_ref(ref)
+        return reducers[ray.ObjectRef](real) if ray.ObjectRef in reducers else real.__reduce__()
+
+    reducers[ref_class] = reduce
+
+
+def give_id(stand_in: Any, real: Any) -> None:
+    """Lets Ray's compiled code read the stand-in as the real ref."""
+    ray.ObjectRef._set_id(stand_in, real.binary())
+
+
+# Functions and actor classes
+
+
+def export_afresh(function: Any) -> None:
+    """Make Ray export a function again under another id, so that workers cannot have an older copy."""
+    function._uuid = uuid.uuid5(function._uuid, "makespan")
+    function._last_export_cluster_and_job = None
+
+
+def export_class_afresh(actor_class: Any) -> None:
+    actor_class.__ray_metadata__.last_export_cluster_and_job = None
+
+
+def is_python(function_or_class: Any) -> bool:
+    if metadata := getattr(function_or_class, "__ray_metadata__", None):
+        return not metadata.is_cross_language
+    return not function_or_class._is_cross_language
+
+
+def exits_after_calls(function: Any) -> bool:
+    return bool(function._max_calls)
+
+
+def resolves_options_alike(function: Any) -> bool:
+    """Whether a call with the same options as an earlier one would reach `submit_task` the same way."""
+    return not (
+        function._decorator
+        or ray.remote_function._task_launch_hook
+        or worker.debugger_breakpoint
+        or _is_tracing_enabled()
+        or (worker.mode == ray.WORKER_MODE and worker.should_capture_child_tasks_in_placement_group)
+    )
+
+
+def flatten_arguments(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Checks them against the signature, as Ray does."""
+    return list(ray._common.signature.flatten_args(function._function_signature, args, kwargs))
+
+
+@functools.lru_cache(maxsize=16_384)
+def prefer_node(node: str) -> Any:
+    """Without spilling, a task would wait for ever if another program's actor took its slot."""
+    return NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
+
+
+def insists_on_node(strategy: Any) -> bool:
+    """Whether a node affinity waits for its node, rather than failing or going elsewhere when it is busy."""
+    return not (strategy._spill_on_unavailable or strategy._fail_on_unavailable)
+
+
+def submit_task(arguments: Sequence[Any], parent: Any) -> list[Any]:
+    """Submit from any thread as a child of `parent`, which recursive cancellation goes by."""
+    if parent is None:
+        return list(_stock_submit(worker.core_worker, *arguments))
+    token = _raylet.async_task_id.set(parent)
+    try:
+        return list(_stock_submit(worker.core_worker, *arguments))
+    finally:
+        _raylet.async_task_id.reset(token)
+
+
+_stock_submit = stock("submit_task")
+
+
+# Objects
+
+
+def serialize(value: Any) -> Any:
+    return worker.get_serialization_context().serialize(value)
+
+
+def copy_serialized(serialized: Any) -> Any:
+    """Ray's serialised form shares the memory of arrays. The copy does not."""
+    if isinstance(serialized, _raylet.RawSerializedObject):
+        return serialized
+    copy = _raylet.RawSerializedObject(serialized.to_bytes())
+    _raylet.SerializedObject.__init__(copy, serialized.metadata, serialized.contained_object_refs)
+    return copy
+
+
+def serialized_bytes(objects: Sequence[Any]) -> int:
+    return sum(len(each[0]) for each in objects if each[0] is not None)
+
+
+def task_of(ref: Any) -> str | None:
+    """Ray's id of the task that returns a ref, or None if it came from `ray.put` or names an actor."""
+    binary = ref.binary()
+    # Indices of put objects begin above those that a generator's items can have.
+    if int.from_bytes(binary[24:], "little") > 100_000_000 or binary.startswith(b"\xff" * 8):
+        return None
+    return str(binary[:24].hex())
+
+
+def is_ready(ref: Any) -> bool:
+    return bool(stock("wait")(worker.core_worker, [ref], 1, 0, False)[0])
+
+
+def locate(refs: list[Any]) -> list[tuple[list[str], int]]:
+    """The nodes and size of those refs that lie in the object store, as far as this process knows."""
+    found = stock("get_local_object_locations")(worker.core_worker, refs).values()
+    return [(each["node_ids"], each["object_size"] or 0) for each in found if each["node_ids"]]
+
+
+def peek_failure(ref: Any) -> tuple[str, Any] | None:
+    """Ray's name for the error in a finished, small result, and its serialised form. Fetches nothing."""
+    if not worker.core_worker.object_exists(ref, True):
+        return None
+    (result,) = worker.core_worker.get_objects([ref], 0)
+    code = (result[1] or b"").partition(b",")[0]
+    return (ErrorType.Name(int(code)), result) if code.isdigit() else None
+
+
+def log_unhandled(serialized_error: Any) -> None:
+    """What Ray prints for a failed task whose result nobody read. Watching a result counts as reading."""
+    worker.raise_errors([serialized_error], [ray.ObjectRef.nil()])
+
+
+def put_error(function: str, error: Exception, traceback_text: str) -> Any:
+    return worker.put_object(ray.exceptions.RayTaskError(function, traceback_text, error))
+
+
+can_watch_refs = hasattr(ray.ObjectRef, "_on_ready")
+
+
+def watch_ref(ref: Any, callback: Callable[[Any], None]) -> None:
+    ref._on_ready(callback)
+
+
+class Gate:
+    """A real ref that becomes ready when we say so. Ray holds back whatever has it as an argument.
+
+    It is registered like a borrowed ref whose owner is this process, so Ray asks nobody about it.
+    Registering it again with a status that carries a value resolves it.
+    """
+
+    __slots__ = ("ref",)
+    # GetObjectStatusReply{object: {data: "x", metadata: "RAW"}}
+    _RESOLVED = b"\x12\x08\x0a\x01x\x12\x03RAW"
+
+    def __init__(self) -> None:
+        self.ref = ray.ObjectRef.from_random()
+        self._register(b"")
+
+    def open(self) -> None:
+        self._register(self._RESOLVED)
+
+    def _register(self, status: bytes) -> None:
+        core = worker.core_worker
+        address = _own_address(core.get_worker_id().binary(), core.get_current_job_id().binary())
+        core.deserialize_and_register_object_ref(self.ref.binary(), ray.ObjectRef.nil(), address, status)
+
+
+@functools.lru_cache(maxsize=1)
+def _own_address(worker_id: bytes, job_id: bytes) -> bytes:
+    return bytes(worker.core_worker.serialize_object_ref(worker.put_object(None))[1])
+
+
+def forget_connection() -> None:
+    _own_address.cache_clear()  # a new cluster gives the driver the same ids and another address
+
+
+# The cluster
+
+KV_NAMESPACE = b"makespan"
+
+
+def kv_put(key: str, value: str) -> None:
+    worker.gcs_client.internal_kv_put(key.encode(), value.encode(), True, KV_NAMESPACE, timeout=10)
+
+
+def kv_get(key: str) -> str | None:
+    value = worker.gcs_client.internal_kv_get(key.encode(), KV_NAMESPACE, timeout=10)
+    return None if value is None else str(value.decode())
+
+
+def kv_delete(prefix: str) -> None:
+    worker.gcs_client.internal_kv_del(prefix.encode(), True, KV_NAMESPACE, timeout=1)
+
+
+def cluster_id() -> str:
+    return str(worker.node.cluster_id.hex())
+
+
+def current_task_id() -> Any:
+    return worker.core_worker.get_current_task_id()
+
+
+def is_async_actor() -> bool:
+    return bool(worker.core_worker.current_actor_is_asyncio())
+
+
+def gpu_ids() -> tuple[str, ...]:
+    if any(name.startswith("GPU") for name in worker.core_worker.resource_ids()):
+        return tuple(sorted(map(str, ray.get_gpu_ids())))
+    return ()
+
+
+def available_by_node() -> dict[str, dict[str, float]]:
+    return dict(ray._private.state.available_resources_per_node())
+
+
+def actor_seen_alive(actor_id: Any) -> bool:
+    """From this process's own subscription, which starts with the first call."""
+    return bool(worker.core_worker.get_local_actor_state(actor_id) == ActorTableData.ALIVE)
+
+
+def look_up_actor(actor_id: Any) -> tuple[bool, str | None]:
+    """Whether it is dead for good, and its node if it runs."""
+    row = ray._private.state.state.actor_table(actor_id.hex())
+    state = row.get("State")
+    return state == "DEAD", row["Address"]["NodeID"] if state == "ALIVE" else None
+
+
+def has_autoscaler() -> bool:
+    """A fixed cluster runs a read-only autoscaler, which makes up a `node_...` type for each node."""
+    if config := ray._private.state.state.get_cluster_config():
+        groups = [group for group in config.node_group_configs if not group.name.startswith("node_")]
+        return any(not 0 <= group.max_count <= 1 for group in groups) or len(groups) > 1
+    status = worker.gcs_client.internal_kv_get(b"__autoscaling_status", None, timeout=10)
+    node_types = json.loads(status or "{}").get("autoscaler_report", {}).get("active_nodes", {})
+    return any(not name.startswith("node_") for name in node_types)

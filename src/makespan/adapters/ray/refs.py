@@ -1,0 +1,125 @@
+"""The ref that `.remote()` returns while its task is held, and which stays the task's ref afterwards."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Self
+
+import ray
+
+from makespan.adapters.ray import private
+from makespan.adapters.ray.entries import Entry
+from makespan.adapters.ray.holder import Holder
+
+# Refs that have left this process, so that they come back as what they were.
+_escaped: "weakref.WeakValueDictionary[bytes, StandIn]" = weakref.WeakValueDictionary()
+# Awaited while held. Nothing else may be keeping them alive.
+_awaited: "dict[int, StandIn]" = {}
+
+
+class StandIn(ray.ObjectRef):
+    """Ray gives a ref its id at submission. Until then this has none, and asking for it submits the task."""
+
+    __slots__ = ("__weakref__", "_callbacks", "_hash", "entry", "holder", "on_drop", "real")
+
+    def __init__(self, holder: Holder, entry: Entry) -> None:
+        self.holder = holder
+        self.entry = entry
+        self.real: Any = None
+        self.on_drop: Callable[[], None] | None = None
+        self._hash: int | None = None
+        self._callbacks: list[Callable[[Any], None]] | None = None
+
+    def bind(self, real: Any) -> None:
+        private.give_id(self, real)
+        self.real = real
+        if self._callbacks is not None:
+            for callback in self._callbacks:
+                _call_on_completion(real, callback)
+            self._callbacks = None
+            del _awaited[id(self)]
+
+    def resolve(self) -> Any:
+        """The real ref."""
+        if self.real is None:
+            self.holder.expose(self.entry)
+        return self.real
+
+    def escape(self) -> Any:
+        """The real ref, for another process."""
+        real = self.resolve()
+        self.entry.was_read = True
+        _escaped[real.binary()] = self
+        return real
+
+    def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash(self.real) if self.real is not None else hash(self.entry.event.task) ^ id(self)
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if self is other:
+            return True
+        theirs = other.real if type(other) is StandIn else other
+        return self.real is not None and type(theirs) is ray.ObjectRef and bool(self.real == theirs)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> Any:
+        return self.escape().__reduce__()
+
+    def __del__(self) -> None:
+        if self.on_drop is not None:
+            self.on_drop()
+
+    def is_nil(self) -> bool:
+        return False
+
+    def _on_completed(self, py_callback: Callable[[Any], None]) -> Self:
+        """`await`, `future` and `as_future` all come here."""
+        self.entry.was_read = True
+        with self.holder.lock:
+            if self.real is None:
+                self._callbacks = [*(self._callbacks or ()), py_callback]
+                _awaited[id(self)] = self
+            else:
+                _call_on_completion(self.real, py_callback)
+        self.holder.pause()
+        return self
+
+
+def _call_on_completion(real: Any, callback: Callable[[Any], None]) -> None:
+    real._on_completed(lambda result, keep_alive=real: callback(result))
+
+
+def _delegate(name: str) -> Callable[..., Any]:
+    def method(self: StandIn, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.resolve(), name)(*args, **kwargs)
+
+    method.__name__ = name
+    return method
+
+
+_NEED_THE_ID = (
+    "__bytes__ __repr__ __str__ _on_ready binary call_site hex job_id owner_address redis_shard_hash "
+    "task_id tensor_transport"
+)
+for _name in _NEED_THE_ID.split():
+    if hasattr(ray.ObjectRef, _name):
+        setattr(StandIn, _name, _delegate(_name))
+
+
+def receive_ref(binary: bytes, *details: Any) -> Any:
+    """Replaces Ray's deserialiser of refs."""
+    real = private.stock("receive_ref")(binary, *details)
+    return _escaped.get(binary, real)
+
+
+def real_refs(values: list[Any]) -> list[Any]:
+    return [value.escape() if type(value) is StandIn else value for value in values]

@@ -1,0 +1,54 @@
+"""Reads what a task or actor asks of the cluster from the arguments that Ray has resolved."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+from makespan.adapters.ray import private
+from makespan.model.events import Resources
+
+_SMALLEST_AMOUNT = 1e-4
+_COUNTED_IN_BYTES = ("memory", "object_store_memory")
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    # What the run shows, and what the service books. A placement group has booked for its members.
+    resources: Resources
+    booked: Resources
+    # We choose the node. Otherwise the user's own placement stands, and the rest describes it.
+    ours: bool = False
+    engine_places: bool = False
+    nodes: tuple[str, ...] | None = None
+    labels: dict[str, str] | None = None
+    # Set if it must reach Ray at once.
+    start_because: str | None = None
+
+
+def read_request(call: dict[str, Any]) -> Request:
+    """Raises `ValueError` for amounts that Ray refuses, so that the caller can let Ray do so."""
+    resources = {name: float(amount) for name, amount in call["resources"].items() if amount}
+    for name, amount in resources.items():
+        whole = amount <= 1 or amount.is_integer() or name in _COUNTED_IN_BYTES
+        if not (whole and _SMALLEST_AMOUNT <= amount < 2**62):
+            raise ValueError(name)
+    strategy, selector = call["scheduling_strategy"], call["label_selector"]
+    if isinstance(strategy, PlacementGroupSchedulingStrategy):
+        return Request(resources, {}, engine_places=True, start_because="placement-group")
+    if isinstance(strategy, NodeAffinitySchedulingStrategy):
+        if private.insists_on_node(strategy):
+            return Request(resources, resources, nodes=(strategy.node_id,))
+        return Request(resources, resources, engine_places=True, start_because="own-placement")
+    if call.get("fallback_strategy") or strategy not in (None, "DEFAULT"):
+        return Request(resources, resources, engine_places=True)
+    if not selector:
+        return Request(resources, resources, ours=True)
+    if any(value.startswith(("!", "in(")) for value in selector.values()):
+        return Request(resources, resources, engine_places=True)
+    return Request(resources, resources, labels=dict(selector))
+
+
+def display_name(descriptor: Any) -> str:
+    parts = filter(None, (descriptor.class_name, descriptor.function_name))
+    return ".".join(part.rpartition("<locals>.")[2] for part in parts)

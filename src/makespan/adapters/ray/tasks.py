@@ -1,0 +1,280 @@
+"""Takes over `.remote()` of functions."""
+
+import functools
+import time
+import traceback
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from makespan.adapters.fingerprint import function_key
+from makespan.adapters.process import JobProcess
+from makespan.adapters.ray import arguments, private
+from makespan.adapters.ray.entries import Entry
+from makespan.adapters.ray.holder import Holder
+from makespan.adapters.ray.refs import StandIn
+from makespan.adapters.ray.request import Request, display_name, read_request
+from makespan.adapters.ray.ticket import GATE_KEYWORD, TICKET_KEYWORD, Ticket, encode_ticket
+from makespan.model.events import ResultDropped, TaskSubmitted
+from makespan.trace import context
+from makespan.trace.records.tasks import Submission
+
+_LOGGED_IF_UNREAD = ("TASK_EXECUTION_EXCEPTION", "WORKER_DIED")
+
+
+class CannotCapture(Exception):
+    """An argument cannot be serialised. Nothing was submitted."""
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """What calls of one function with the same options have in common."""
+
+    # The arguments of Ray's `submit_task`, and where in them the task's own arguments and strategy go.
+    call: tuple[Any, ...]
+    arguments_at: int
+    strategy_at: int
+    request: Request
+    function: str
+    history_key: str
+    name: str
+    returns: int
+    last_task: bool
+
+
+def read_shape(function: Any, call_values: tuple[Any, ...], program: str) -> Shape:
+    names = private.parameters("submit_task")
+    call = {
+        name: dict(value) if type(value) is dict else value
+        for name, value in zip(names, call_values, strict=True)
+    }
+    call["args"] = None
+    descriptor = call["function_descriptor"]
+    return Shape(
+        tuple(call.values()),
+        names.index("args"),
+        names.index("scheduling_strategy"),
+        read_request(call),
+        display_name(descriptor),
+        function_key(descriptor.module_name, display_name(descriptor), program),
+        call["name"],
+        call["num_returns"],
+        private.exits_after_calls(function),
+    )
+
+
+class Call(Entry):
+    """One call of a remote function."""
+
+    __slots__ = (
+        "_arguments",
+        "_gate",
+        "_holder",
+        "_inputs",
+        "_parent",
+        "_refs",
+        "_shape",
+        "_stand_ins",
+        "_task_id",
+        "returned",
+    )
+
+    def __init__(
+        self,
+        holder: Holder,
+        event: TaskSubmitted,
+        shape: Shape,
+        flat_arguments: list[Any],
+        inputs: list[Entry],
+    ) -> None:
+        super().__init__(event)
+        self._holder = holder
+        self._shape = shape
+        self._arguments = flat_arguments
+        self._inputs = inputs
+        self._parent = private.current_task_id() if event.parent else None
+        self._gate: private.Gate | None = None
+        self._refs: list[Any] = []
+        self._stand_ins: list[weakref.ref[StandIn]] = []
+        self._task_id: str | None = None
+        # Whether `.remote()` has returned, after which an error has nowhere to be raised.
+        self.returned = False
+
+    def new_stand_ins(self) -> list[StandIn]:
+        stand_ins = [StandIn(self._holder, self) for _ in range(max(self._shape.returns, 1))]
+        self._stand_ins = [weakref.ref(stand_in) for stand_in in stand_ins]
+        return stand_ins
+
+    def release(self, node: str | None) -> bool:
+        obeyed = False
+        if not self.submitted:
+            obeyed = node is not None and self._shape.request.ours
+            self._expose_inputs()
+            self._submit(node if obeyed else None)
+        elif self._gate is not None:
+            self._gate.open()
+            self._gate = None
+        self._inputs = []
+        return obeyed
+
+    def expose(self) -> None:
+        if not self.submitted:
+            self._expose_inputs()
+            self._submit_behind_gate()
+
+    def expose_refs(self) -> list[Any]:
+        """Ray's own refs, for a call that returns no stand-ins."""
+        self.expose()
+        return self._refs
+
+    def cancel(self, force: bool = False, recursive: bool = True) -> None:
+        """A held task is submitted behind its gate and cancelled there, so that Ray makes the error."""
+        with self._holder.lock:
+            self.expose()
+            if self._refs:
+                private.stock("cancel_task")(private.worker.core_worker, self._refs[0], force, recursive)
+            self._holder.withdraw(self)
+
+    def engine_id(self) -> str | None:
+        return self._task_id
+
+    def inputs_done(self) -> bool:
+        return all(entry.done_ns is not None for entry in self._inputs)
+
+    def settle(self) -> int | None:
+        refs, self._refs, self._inputs, self._gate = self._refs, [], [], None
+        if not refs:
+            return None
+        places = private.locate(refs)
+        if not places:
+            self.failure = private.peek_failure(refs[0])
+        elif not self._holder.reports:
+            return None
+        else:
+            self.node = places[0][0][0]
+        stand_in = self._stand_ins[0]() if self._stand_ins and (places or self.failure) else None
+        if stand_in is not None:
+            stand_in.on_drop = self._on_drop
+        elif places:
+            self._holder.later(functools.partial(self._holder.send, ResultDropped(self.event.task)))
+        elif self.failure and self._stand_ins and not self.was_read:
+            self._log_unhandled()
+        return sum(size_bytes for _, size_bytes in places) if places else None
+
+    def _on_drop(self) -> None:
+        if self.failure is None:
+            self._holder.later(functools.partial(self._holder.send, ResultDropped(self.event.task)))
+        elif not self.was_read:
+            self._log_unhandled()
+
+    def _log_unhandled(self) -> None:
+        if self.failure is not None and self.failure[0] in _LOGGED_IF_UNREAD:
+            self._holder.later(functools.partial(private.log_unhandled, self.failure[1]))
+
+    def _expose_inputs(self) -> None:
+        """Ray needs the ids of all inputs. Deepest first, without recursion: chains are long."""
+        path = [(self, iter(self._inputs))]
+        while path:
+            call, inputs = path[-1]
+            unsubmitted = next((entry for entry in inputs if not entry.submitted), None)
+            if isinstance(unsubmitted, Call):
+                path.append((unsubmitted, iter(unsubmitted._inputs)))
+            elif path.pop() and call is not self:
+                call._submit_behind_gate()
+
+    def _submit_behind_gate(self) -> None:
+        self._gate = private.Gate()
+        self._arguments += (GATE_KEYWORD, self._gate.ref)
+        self._submit(None)
+
+    def _submit(self, node: str | None) -> None:
+        shape = self._shape
+        call = list(shape.call)
+        call[shape.arguments_at] = [
+            value.real if type(value) is StandIn else value for value in self._arguments
+        ]
+        if node is not None:
+            call[shape.strategy_at] = private.prefer_node(node)
+        try:
+            self._refs = private.submit_task(call, self._parent)
+        except Exception as error:
+            if not self.returned:
+                self._holder.finish(self)
+                raise
+            # The call has long returned, so whoever reads the result gets the error.
+            failed = private.put_error(shape.function, error, traceback.format_exc())
+            self._refs = [failed] * len(self._stand_ins)
+        self._arguments = []
+        self._task_id = private.task_of(self._refs[0])
+        for weak, real in zip(self._stand_ins, self._refs, strict=False):
+            if (stand_in := weak()) is not None:
+                stand_in.bind(real)
+        self.mark_submitted()
+        self._holder.watch(self, self._refs[0])
+
+
+def submit(process: JobProcess, holder: Holder, shape: Shape, flat_arguments: list[Any]) -> list[Any]:
+    """Returns what Ray's `submit_task` would: a ref for each result."""
+    submit_ns = time.time_ns()
+    request, recorder = shape.request, process.recorder
+    streaming = shape.returns == private.STREAMING
+    fingerprint = arguments.fingerprint_of(flat_arguments, shape.name)
+    producers = arguments.producers_of(flat_arguments)
+    holding = holder.holds
+    # A generator reaches Ray at once, behind a gate, because Ray Data asks for its id straight away.
+    try:
+        captured = arguments.capture(flat_arguments) if holding and not streaming else list(flat_arguments)
+    except Exception as error:
+        raise CannotCapture from error
+    inputs = arguments.find_inputs(holder, captured)
+    task, parent, options = recorder.new_id(), context.running_task.get(), context.current_options()
+    parent_id, trace = (parent.attempt.task, parent.trace) if parent else (None, None)
+    priority, queue = options.priority, options.queue
+    ticket = Ticket(
+        process.settings.job, task, shape.history_key, fingerprint, trace, priority, queue, shape.last_task
+    )
+    captured += (TICKET_KEYWORD, encode_ticket(ticket))
+    event = TaskSubmitted(
+        task,
+        shape.history_key,
+        request.booked,
+        inputs.ids,
+        fingerprint,
+        "generator" if streaming else "task",
+        priority,
+        queue,
+        parent_id,
+        request.nodes,
+        request.labels,
+        request.engine_places or (streaming and request.ours),
+        None,
+        inputs.bytes_by_node,
+    )
+    call = Call(holder, event, shape, captured, inputs.entries)
+    refs: list[Any] = [] if streaming else call.new_stand_ins()
+    with holder.lock:
+        # Arguments that were not captured must not wait, even if the service has just come back.
+        holder.add(call, start_because=request.start_because or (None if holding else "no-service"))
+        if streaming:
+            refs = call.expose_refs()
+        call.returned = True
+    recorder.record(
+        Submission(
+            task,
+            recorder.process,
+            shape.function,
+            submit_ns,
+            "generator" if streaming else "task",
+            producers,
+            request.resources,
+            parent_id,
+            None,
+            shape.name or None,
+            fingerprint or None,
+            priority,
+            queue,
+            None,
+            trace,
+        )
+    )
+    return refs

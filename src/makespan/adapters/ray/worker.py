@@ -1,0 +1,188 @@
+"""The worker's side: attaches to the job, and wraps the functions and methods that Ray runs."""
+
+import contextlib
+import functools
+import inspect
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import ray
+
+from makespan.adapters.process import join_job
+from makespan.adapters.ray import attachment, hooks, private
+from makespan.adapters.ray.attachment import Attachment
+from makespan.adapters.ray.execution import Execution, drop_own_frame
+from makespan.adapters.ray.ticket import GATE_KEYWORD, TICKET_KEYWORD, Ticket, decode_ticket, settings_key
+from makespan.model.errors import warn_once
+from makespan.model.job import JobSettings
+
+_attaching = threading.Lock()
+_ended_jobs: set[str] = set()
+# Set once this worker is an actor of ours.
+_actor_class_name = ""
+
+
+class _Thread(threading.local):
+    """What Ray has done on this thread for the task in hand, before and after its function."""
+
+    received_ns: int | None = None
+    deserialize_ns = 0
+    input_bytes = 0
+    execution: Execution | None = None
+
+
+_thread = _Thread()
+
+
+def prepare_v1(job: str) -> Callable[[Any], Any]:
+    """The bootstrap's entry, which drivers of other releases call too. Returns what wraps its function."""
+    _install_hooks()
+
+    def wrap(loaded: Any) -> Any:
+        global _actor_class_name
+        if isinstance(loaded, type):
+            _attach(job)
+            _actor_class_name = loaded.__name__
+            return loaded
+        return _traced(
+            loaded, getattr(loaded, "__qualname__", "task").rpartition("<locals>.")[2], is_async=False
+        )
+
+    return wrap
+
+
+@functools.cache
+def _install_hooks() -> None:
+    private.check()
+    hooks.install_hooks()
+    private.replace("make_method", _make_method)
+    private.replace("execute", _execute)
+    private.replace("deserialize", _deserialize)
+    private.replace("serialize", _serialize)
+
+
+def _attach(job: str) -> Attachment | None:
+    """One Ray job can hold several of ours in turn, as in a notebook."""
+    attached = attachment.current
+    if attached is not None and attached.process.settings.job == job:
+        return attached
+    with _attaching:
+        if job in _ended_jobs:
+            return None
+        if attachment.current is not attached:
+            return attachment.current
+        try:
+            text = private.kv_get(settings_key(job))
+            if text is None:
+                _ended_jobs.add(job)
+                return None
+            if attached is not None:
+                attachment.current = None
+                attached.close()
+                attached.process.leave()
+            runtime = ray.get_runtime_context()
+            process = join_job(
+                JobSettings.from_text(text), "ray", runtime.get_node_id(), runtime.get_worker_id()
+            )
+            attachment.current = Attachment(process)
+        except Exception as error:
+            _ended_jobs.add(job)
+            warn_once("ray-worker", f"this worker cannot join the run ({error!r}). Its tasks run unrecorded.")
+        return attachment.current
+
+
+def _begin(name: str, kwargs: dict[str, Any]) -> Execution | None:
+    kwargs.pop(GATE_KEYWORD, None)
+    if (encoded := kwargs.pop(TICKET_KEYWORD, None)) is not None:
+        ticket = decode_ticket(encoded)
+        job = _attach(ticket.job)
+    elif _actor_class_name and (job := attachment.current) is not None:
+        ticket = Ticket(job.process.settings.job, "")
+    else:
+        return None
+    if job is None:
+        return None
+    execution = Execution(job, ticket, name, _thread.received_ns)
+    if _thread.received_ns is not None:
+        attempt = execution.task.attempt
+        attempt.deserialize_ns, attempt.input_bytes = _thread.deserialize_ns, _thread.input_bytes
+        attempt.output_bytes = 0
+        _thread.execution = execution
+    return execution
+
+
+def _traced(function: Callable[..., Any], name: str, *, is_async: bool) -> Any:
+    def run_task(*args: Any, **kwargs: Any) -> Any:
+        execution = _begin(name, kwargs)
+        if execution is None:
+            return function(*args, **kwargs)
+        if is_async:
+            _thread.execution = None
+            return execution.follow_async(function(*args, **kwargs))
+        execution.start()
+        try:
+            result = function(*args, **kwargs)
+        except BaseException as error:
+            execution.stop(error)
+            if _thread.execution is not execution:
+                execution.end()
+            drop_own_frame(error)
+            raise
+        followed = execution.follow(result)
+        if followed is result and _thread.execution is not execution:
+            execution.end()
+        return followed
+
+    return functools.update_wrapper(run_task, function)
+
+
+def _make_method(manager: Any, method_name: str, method: Any, *rest: Any, **keywords: Any) -> Any:
+    executor = private.stock("make_method")(manager, method_name, method, *rest, **keywords)
+    if not _actor_class_name:
+        return executor
+    is_async = inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method)
+    return _traced(executor, f"{_actor_class_name}.{method_name}", is_async=is_async)
+
+
+@contextlib.contextmanager
+def _execute(*titles: Any) -> Iterator[None]:
+    """Ray sets the process's title around all that it does for a task, which makes this our frame."""
+    # An async actor's calls interleave on one thread, so their phases cannot be told apart.
+    if not private.is_async_actor():
+        _thread.received_ns, _thread.deserialize_ns, _thread.input_bytes = time.time_ns(), 0, 0
+    try:
+        with private.stock("execute")(*titles):
+            yield
+    finally:
+        execution, _thread.execution, _thread.received_ns = _thread.execution, None, None
+        if execution is not None:
+            try:
+                execution.stop()
+                execution.task.attempt.stored_ns = time.time_ns()
+                execution.end()
+            except Exception as error:
+                warn_once("ray-worker", f"a task could not be recorded ({error!r}).")
+
+
+def _deserialize(worker: Any, objects: Any, *rest: Any, **keywords: Any) -> Any:
+    if _thread.received_ns is None or _thread.execution is not None:
+        return private.stock("deserialize")(worker, objects, *rest, **keywords)
+    start_ns = time.time_ns()
+    values = private.stock("deserialize")(worker, objects, *rest, **keywords)
+    _thread.deserialize_ns = time.time_ns() - start_ns
+    # Names alternate with values, and ours come last.
+    count = len(values)
+    while count and type(values[count - 2]) is str and values[count - 2] in (TICKET_KEYWORD, GATE_KEYWORD):
+        count -= 2
+    _thread.input_bytes = private.serialized_bytes(objects[1:count:2])
+    return values
+
+
+def _serialize(serialization_context: Any, value: Any) -> Any:
+    serialized = hooks.serialize(serialization_context, value)
+    if (execution := _thread.execution) is not None and execution.is_storing:
+        attempt = execution.task.attempt
+        attempt.output_bytes = (attempt.output_bytes or 0) + serialized.total_bytes
+    return serialized
