@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from benchmarks.guard import guard_engines
+from benchmarks.ray_cluster import local_cluster
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -23,3 +24,15 @@ def makespan_home(tmp_path, monkeypatch):
     home = tmp_path / "makespan-home"
     monkeypatch.setenv("MAKESPAN_HOME", str(home))
     return home
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    """Two nodes of 2 CPUs and 2 logical GPUs. Join it from subprocesses, and leave its nodes as they are."""
+    with local_cluster(nodes=2, cpus=2, num_gpus=2) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def ray_env(ray_cluster):
+    return {"RAY_ADDRESS": ray_cluster.address}

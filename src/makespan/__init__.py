@@ -16,6 +16,7 @@ _HOMES = {
     "open_run": "makespan.trace.run",
     "options": "makespan.trace.context",
     "span": "makespan.trace.context",
+    "ray_hook": "makespan.session.session",
 }
 
 

@@ -1,0 +1,55 @@
+"""`makespan run`"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from makespan.model.errors import UserError
+
+
+@click.command("run", context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--policy",
+    metavar="P",
+    help="critical-path (default), fifo, shortest-queue, pack, spread or module:Name.",
+)
+@click.option("--server", metavar="HOST:PORT", help="Use this shared service. [env: MAKESPAN_SERVER]")
+@click.option("--queue", metavar="Q", help="The job's queue on a shared service. [env: MAKESPAN_QUEUE]")
+@click.option("--priority", type=int, metavar="N", help="Higher runs first. [env: MAKESPAN_PRIORITY]")
+@click.option("--observe", is_flag=True, help="Only record, and leave scheduling to the engine.")
+@click.option("--out", metavar="RUN", help="A new folder for the run, instead of one under MAKESPAN_HOME.")
+@click.option("--tracing-backend", type=click.Choice(["otel"]), help="Also send spans through OpenTelemetry.")
+@click.option(
+    "--tracing-sampling-rate",
+    "--tracing_sampling_rate",
+    type=float,
+    default=1.0,
+    metavar="R",
+    help="Keep the detail of this fraction of traces, from 0 to 1.",
+)
+@click.option(
+    "--python-calls", type=int, default=0, metavar="N", help="Record each task's first N Python calls."
+)
+@click.option(
+    "--enable-profiling", is_flag=True, help="Allow profiles of live tasks from the page and commands."
+)
+@click.option("--profile", type=click.Choice(["cpu", "memory"]), help="Profile the whole job.")
+@click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as in `python -m`.")
+@click.argument("script")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def command(script: str, args: tuple[str, ...], is_module: bool, **options: Any) -> Callable[[], None]:
+    """Run an unchanged program under the scheduler, and record it.
+
+    Options come before SCRIPT; whatever follows it goes to the program. The summary goes to stderr.
+    """
+    from makespan.session.options import SessionOptions
+    from makespan.session.program import Program
+    from makespan.session.session import Session
+
+    if not script:
+        raise UserError("name the script to run: makespan run job.py")
+    checked = SessionOptions(**options)
+    program = Program(script, list(args), is_module=is_module)
+    return functools.partial(program.run, Session(checked, program.name, [script, *args]))

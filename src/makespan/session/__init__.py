@@ -1,0 +1,1 @@
+"""Wires a service, the adapters and a run together."""

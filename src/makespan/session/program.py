@@ -1,0 +1,98 @@
+"""Runs a user's script or module in this process, as `python` would."""
+
+import builtins
+import importlib.machinery
+import importlib.util
+import io
+import os
+import pkgutil
+import runpy
+import sys
+import types
+from typing import Any
+
+from makespan.model.errors import UserError
+from makespan.session.session import Session, exit_code_of
+
+_launcher: list[types.ModuleType] = []
+
+
+class Program:
+    def __init__(self, target: str, arguments: list[str], *, is_module: bool) -> None:
+        """Sets `sys.path` for it, and refuses a target that does not exist."""
+        self._target, self._arguments, self._is_module = target, arguments, is_module
+        self._path = os.path.abspath(target)
+        # A folder or zip file with a `__main__.py`.
+        self._is_archive = not is_module and pkgutil.get_importer(self._path) is not None
+        self._source = b""
+        if is_module:
+            first_entry = os.getcwd()
+        elif self._is_archive:
+            first_entry = self._path
+        else:
+            first_entry = os.path.dirname(os.path.realpath(target))
+            try:
+                with io.open_code(self._path) as file:
+                    self._source = file.read()
+            except OSError as error:
+                raise UserError(f"cannot open {target}: {error.strerror}.") from error
+        if not sys.flags.safe_path:
+            sys.path[0] = first_entry
+        elif self._is_archive:
+            sys.path.insert(0, first_entry)
+        if is_module and (target.startswith(".") or not _exists(target.partition(".")[0])):
+            raise UserError(f"there is no module named {target!r}. Is this the right folder or environment?")
+        self.name = target if is_module else os.path.basename(self._path)
+
+    def run(self, session: Session) -> None:
+        main = types.ModuleType("__main__")
+        vars(main).update(__builtins__=builtins, __annotations__={})
+        _launcher.append(sys.modules["__main__"])  # its code is still running
+        sys.modules["__main__"] = main
+        sys.argv = [self._target, *self._arguments]
+        _unshadow(sys.path[0])
+        try:
+            self._execute(main)
+        except BaseException as error:
+            session.exit_code = exit_code_of(error)
+            if not isinstance(error, SystemExit):
+                _hide_our_frames(error)
+            raise
+        session.exit_code = 0
+
+    def _execute(self, main: types.ModuleType) -> None:
+        run_module: Any = runpy._run_module_as_main  # type: ignore[attr-defined]  # what `python -m` calls
+        if self._is_module:
+            run_module(self._target)
+        elif self._is_archive:
+            run_module("__main__", alter_argv=False)
+        else:
+            loader = importlib.machinery.SourceFileLoader("__main__", self._path)
+            vars(main).update(__file__=self._path, __cached__=None, __loader__=loader)
+            exec(compile(self._source, self._path, "exec", dont_inherit=True), vars(main))
+
+
+def _exists(module: str) -> bool:
+    return module in sys.modules or bool(module and importlib.util.find_spec(module))
+
+
+def _unshadow(folder: str) -> None:
+    """A `secrets.py` beside the script must win over the library module that we imported first."""
+    for found in pkgutil.iter_modules([folder]):
+        spec = getattr(sys.modules.get(found.name), "__spec__", None)
+        if spec is not None and spec.has_location and not spec.origin.startswith(folder + os.sep):
+            for name in [name for name in sys.modules if name.partition(".")[0] == found.name != "makespan"]:
+                del sys.modules[name]
+
+
+def _hide_our_frames(error: BaseException) -> None:
+    """The interpreter reports the error and picks the exit status, as it would have."""
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_code.co_filename == __file__:
+        frames = frames.tb_next
+    report = sys.excepthook
+
+    def report_without_ours(kind: type[BaseException], value: BaseException, _: object) -> None:
+        report(kind, value.with_traceback(frames), frames)
+
+    sys.excepthook = report_without_ours

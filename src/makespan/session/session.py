@@ -1,0 +1,298 @@
+"""One job's time under makespan: its service, its adapters and its run."""
+
+import atexit
+import contextlib
+import functools
+import importlib
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import msgspec
+
+from makespan.adapters.imports import when_imported
+from makespan.adapters.process import JobProcess
+from makespan.client import admin
+from makespan.client.connect import service_endpoint
+from makespan.formats.otel_sidecar import OtelSidecar
+from makespan.model.errors import UserError, warn_once
+from makespan.model.job import Endpoint, JobSettings
+from makespan.policies import DEFAULT_POLICY, load_policy
+from makespan.profilers.session import JobProfiling
+from makespan.protocol.native import Welcome
+from makespan.server.embedded import EmbeddedService
+from makespan.session.options import SessionOptions, check_tracing
+from makespan.trace.collector import Collector
+from makespan.trace.journal import Journal
+from makespan.trace.recorder import Recorder
+from makespan.trace.store import create_run
+
+_ADAPTERS_BY_MODULE = {"ray": "ray", "distributed": "dask", "pyspark": "spark"}
+_QUERY_HOOK = "makespan.query.auto:install"
+_OTEL_TIMEOUT_S = 10.0
+
+_active: "Session | None" = None
+
+
+class Session:
+    """What `makespan.init()` returns. `folder` is the run's, and `close()` ends and seals it."""
+
+    def __init__(self, options: SessionOptions, program: str, argv: Sequence[str]) -> None:
+        global _active
+        self.exit_code: int | None = None
+        self._options = options
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._undo: list[Callable[[], None]] = []
+        self._otel: OtelSidecar | None = None
+        self._closed = False
+        self._shared = service_endpoint(options.server) if options.server else None
+        self._welcome = _greet(self._shared) if self._shared else None
+        self._embedded: EmbeddedService | None = None
+        policy = None
+        if self._shared is not None:
+            policy = self._welcome.policy if self._welcome else DEFAULT_POLICY
+        elif not options.observe:
+            policy = options.policy or DEFAULT_POLICY
+            load_policy(policy)  # a wrong name should stop the command, not turn into a warning later
+            self._embedded = EmbeddedService(policy)
+        self._run = create_run(
+            options.out,
+            program=program,
+            argv=tuple(argv),
+            policy=policy,
+            queue=options.queue,
+            priority=options.priority or 0,
+        )
+        self.folder: Path = self._run.folder
+        journal = Journal(self.folder)
+        self._recorder = Recorder(journal)
+        self._collector = Collector(journal, self._recorder)
+        settings = JobSettings(
+            job=self._run.manifest.id,
+            program=program,
+            queue=options.queue,
+            priority=options.priority or 0,
+            max_python_calls=options.python_calls,
+        )
+        self._process = JobProcess(settings, self._recorder, "driver")
+        self._process.describe(None)
+        self._profiling: JobProfiling | None = None
+        try:
+            self._start()
+        except BaseException:
+            self.exit_code = 2
+            self._stop()
+            raise
+        _active = self
+        # Handlers run last to first, so this one follows those of an engine that is imported later.
+        atexit.register(self._close_at_exit)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self.exit_code = exit_code_of(error)
+        self.close()
+
+    def close(self) -> None:
+        """Give the engine whatever is still held, seal the run and print its summary on stderr."""
+        global _active
+        with self._lock:
+            if self._closed or os.getpid() != self._pid:
+                return
+            self._closed, _active = True, None
+        atexit.unregister(self._close_at_exit)
+        self._stop()
+        keeper = self._shared if self._welcome and self._welcome.keeps_runs else None
+        _seal_elsewhere(self.folder, keeper, profiled=self._options.profile is not None)
+
+    # The adapters' `Host`
+
+    def join(self, engine: str, engine_version: str, driver_address: str) -> JobSettings:
+        with self._lock:
+            self._run.update(engines={**self._run.manifest.engines, engine: engine_version})
+            try:
+                self._listen(driver_address)
+            except OSError as error:
+                warn_once(
+                    "listen", f"cannot listen on {driver_address} ({error}), so other hosts go unrecorded."
+                )
+                self._listen("127.0.0.1")
+            return self._process.settings
+
+    def drain(self) -> None:
+        if os.getpid() == self._pid:
+            self._collector.drain()
+
+    def configure_tracing(self, backend: str | None, sampling_rate: float | None) -> None:
+        settings = self._process.settings
+        rate = settings.tracing_sampling_rate if sampling_rate is None else sampling_rate
+        check_tracing(backend, rate)
+        if rate != settings.tracing_sampling_rate and self._otel is not None:
+            self._otel.stop(0)
+            self._otel = None
+        backend = backend or settings.tracing_backend
+        if backend == "otel" and self._otel is None:
+            self._otel = OtelSidecar(self.folder, rate, self._run.manifest.id)
+            self._otel.start()
+        if (backend, rate) != (settings.tracing_backend, settings.tracing_sampling_rate):
+            self._change_settings(tracing_backend=backend, tracing_sampling_rate=float(rate))
+            self._run.update(sampling_rate=float(rate))
+
+    def _start(self) -> None:
+        options = self._options
+        environment = (
+            os.environ if self._shared is None else self._welcome.environment if self._welcome else {}
+        )
+        self._profiling = JobProfiling(
+            self.folder, environment, options.enable_profiling, options.profile, self._shared is not None
+        )
+        self.configure_tracing(options.tracing_backend, options.tracing_sampling_rate)
+        if self._embedded is not None:
+            self._embedded.start()
+        self._set_hooks("127.0.0.1")
+        self._process.run_hooks()
+        for module, adapter in _ADAPTERS_BY_MODULE.items():
+            self._undo.append(when_imported(module, functools.partial(self._install, adapter)))
+
+    def _install(self, adapter: str) -> None:
+        self._undo.append(importlib.import_module(f"makespan.adapters.{adapter}").install(self))
+
+    def _listen(self, host: str) -> None:
+        service = self._embedded.listen(host) if self._embedded else self._shared
+        self._change_settings(service=service, collector=self._collector.listen(host))
+        self._set_hooks(host)
+        if service is not None:
+            admin.advertise(self.folder, service)
+
+    def _set_hooks(self, host: str) -> None:
+        hooks, hook_settings = self._profiling.listen(host) if self._profiling else ((), {})
+        self._change_settings(process_hooks=(_QUERY_HOOK, *hooks), hook_settings=hook_settings)
+
+    def _change_settings(self, **fields: Any) -> None:
+        self._process.settings = msgspec.structs.replace(self._process.settings, **fields)
+
+    def _close_at_exit(self) -> None:
+        if self.exit_code is None:
+            self.exit_code = 1 if hasattr(sys, "last_value") and not hasattr(sys, "ps1") else 0
+        self.close()
+
+    def _stop(self) -> None:
+        while self._undo:
+            try:
+                self._undo.pop()()
+            except Exception as error:
+                warn_once("detach", f"an adapter did not detach cleanly ({error!r}).")
+        self.drain()
+        self._collector.close()
+        if self._profiling is not None:
+            self._profiling.close()
+        admin.withdraw(self.folder)
+        if self._embedded is not None:
+            self._embedded.stop()
+        if self._otel is not None:
+            self._recorder.flush()
+            if lost := self._otel.stop(_OTEL_TIMEOUT_S):
+                self._recorder.count_lost("spans did not reach the OpenTelemetry collector", lost)
+        self._process.leave()
+        if lost := self._recorder.unreported_losses:
+            warn_once("losses", f"{lost} events could not be written to {self.folder}. Is the disk full?")
+            self._run.update(notes=(f"{lost} more events were lost than the losses table could record.",))
+        self._run.finish(self.exit_code)
+
+
+class _Nested(contextlib.AbstractContextManager["_Nested"]):
+    """`makespan.init()` inside a session that someone else will close."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def __exit__(self, *details: object) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+def init(
+    policy: str | None = None,
+    *,
+    server: str | None = None,
+    queue: str | None = None,
+    priority: int | None = None,
+    observe: bool = False,
+    out: str | Path | None = None,
+    tracing_backend: Literal["otel"] | None = None,
+    tracing_sampling_rate: float | None = None,
+    python_calls: int = 0,
+    enable_profiling: bool = False,
+    profile: Literal["cpu", "memory"] | None = None,
+) -> Session | _Nested:
+    """Schedule and record what this process submits from now on, until the result is closed.
+
+    The arguments are those of `makespan run`. Under that command, only the two for tracing apply.
+    """
+    if _active is not None and _active._pid == os.getpid():
+        _active.configure_tracing(tracing_backend, tracing_sampling_rate)
+        return _Nested(_active.folder)
+    options = SessionOptions(
+        policy=policy,
+        server=server,
+        queue=queue,
+        priority=priority,
+        observe=observe,
+        out=out,
+        tracing_backend=tracing_backend,
+        tracing_sampling_rate=1.0 if tracing_sampling_rate is None else tracing_sampling_rate,
+        python_calls=python_calls,
+        enable_profiling=enable_profiling,
+        profile=profile,
+    )
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    return Session(options, os.path.basename(script) if script else "python", sys.argv)
+
+
+def ray_hook(runtime_env: Any) -> Any:
+    """For `RAY_RUNTIME_ENV_HOOK=makespan.ray_hook`, which puts every Ray driver under makespan."""
+    try:
+        init()
+    except Exception as error:
+        warn_once("ray-hook", f"this job runs without makespan: {error}")
+    return runtime_env
+
+
+def exit_code_of(error: BaseException) -> int:
+    if isinstance(error, SystemExit):
+        return error.code if isinstance(error.code, int) else int(error.code is not None)
+    return 130 if isinstance(error, KeyboardInterrupt) else 1
+
+
+def _greet(service: Endpoint) -> Welcome | None:
+    try:
+        return admin.welcome(service)
+    except UserError as error:
+        warn_once("service", f"{error} The engine's own scheduler takes over until it is back.")
+        return None
+
+
+def _seal_elsewhere(folder: Path, keeper: Endpoint | None, *, profiled: bool) -> None:
+    """In a process of its own, so that the program's memory, threads and imports play no part."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stdout.flush()
+    try:
+        finished = subprocess.run(
+            [sys.executable, "-P", "-m", "makespan.session.conclude"],
+            input=msgspec.msgpack.encode((os.fsencode(folder), keeper, profiled)),
+            stdout=subprocess.PIPE,
+            check=False,
+        )
+        # Through `sys.stderr`, which in a notebook is the cell.
+        print(finished.stdout.decode(errors="replace"), end="", file=sys.stderr, flush=True)
+    except (OSError, ValueError, KeyboardInterrupt) as error:
+        warn_once("seal", f"the run was not sealed ({error!r}). It still opens: makespan report {folder}")
