@@ -1,0 +1,113 @@
+"""What each function, and each call of it, cost before. Bounded, and free of argument values."""
+
+import itertools
+from typing import Annotated
+
+import msgspec
+
+MAX_FUNCTIONS = 5_000
+MAX_CALLS_PER_FUNCTION = 40_000
+MAX_CALLS = 120_000
+MAX_NAME_LENGTH = 512
+MAX_FINGERPRINT_LENGTH = 64
+# A function's mean follows about this many of its latest calls.
+_MEAN_SPAN = 64
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+
+
+class FunctionEstimate(msgspec.Struct, gc=False):
+    count: _Count = 0
+    mean_ns: _Count = 0
+    # The longest recent call. Like the peak memory, it rises at once and sinks slowly.
+    longest_ns: _Count = 0
+    output_bytes: _Count = 0
+    peak_memory_bytes: _Count = 0
+    # Run time by fingerprint, least recently seen first.
+    calls_ns: dict[str, _Count] = {}
+
+
+class Estimator:
+    def __init__(self, functions: dict[str, FunctionEstimate] | None = None) -> None:
+        # Least recently seen first.
+        self.functions: dict[str, FunctionEstimate] = {}
+        self._call_count = 0
+        # The fingerprints seen since `take_changes`, by function.
+        self._changed: dict[str, dict[str, None]] = {}
+        self.merge(functions or {})
+
+    def call_ns(self, function: str, fingerprint: str) -> int | None:
+        """How long the function took with these very arguments."""
+        known = self.functions.get(function)
+        return None if known is None else known.calls_ns.get(fingerprint)
+
+    def observe(
+        self,
+        function: str,
+        fingerprint: str,
+        run_ns: int,
+        output_bytes: int | None = None,
+        peak_memory_bytes: int | None = None,
+    ) -> None:
+        if len(function) > MAX_NAME_LENGTH:
+            return
+        known = self.functions[function] = self.functions.pop(function, None) or FunctionEstimate()
+        known.count = min(known.count + 1, _MEAN_SPAN)
+        known.mean_ns += (run_ns - known.mean_ns) // known.count
+        known.longest_ns = max(run_ns, known.longest_ns - (known.longest_ns >> 9))
+        if output_bytes is not None:
+            known.output_bytes = output_bytes
+        if peak_memory_bytes is not None:
+            sunk = known.peak_memory_bytes - (known.peak_memory_bytes >> 5)
+            known.peak_memory_bytes = max(peak_memory_bytes, sunk)
+        changed = self._changed.setdefault(function, {})
+        if 0 < len(fingerprint) <= MAX_FINGERPRINT_LENGTH:
+            before_ns = known.calls_ns.pop(fingerprint, None)
+            if before_ns is None:
+                self._call_count += 1
+            elif before_ns < 2 * run_ns < 4 * before_ns:  # noise is averaged; a real change replaces
+                run_ns = (before_ns + run_ns) // 2
+            known.calls_ns[fingerprint] = run_ns
+            changed[fingerprint] = None
+        self._trim(function)
+
+    def take_changes(self) -> dict[str, FunctionEstimate]:
+        """A copy of what was learned since the last call, which another thread may save."""
+        changed, self._changed = self._changed, {}
+        changes = {}
+        for function, fingerprints in changed.items():
+            known = self.functions[function]
+            calls_ns = {fingerprint: known.calls_ns[fingerprint] for fingerprint in fingerprints}
+            changes[function] = msgspec.structs.replace(known, calls_ns=calls_ns)
+        return changes
+
+    def merge(self, newer: dict[str, FunctionEstimate]) -> None:
+        for function, estimate in newer.items():
+            calls_ns = (self.functions.pop(function, None) or FunctionEstimate()).calls_ns
+            self._call_count -= len(calls_ns)
+            if calls_ns:
+                for fingerprint in estimate.calls_ns:
+                    calls_ns.pop(fingerprint, None)
+            calls_ns.update(estimate.calls_ns)
+            self._call_count += len(calls_ns)
+            self.functions[function] = msgspec.structs.replace(estimate, calls_ns=calls_ns)
+            self._trim(function)
+
+    def _trim(self, grown: str) -> None:
+        """Forgets the oldest in batches, so that a full estimator costs no more per call."""
+        if (count := len(self.functions[grown].calls_ns)) > MAX_CALLS_PER_FUNCTION:
+            self._forget_calls(grown, count - MAX_CALLS_PER_FUNCTION * 7 // 8)
+        if self._call_count > MAX_CALLS:
+            for function in self.functions:
+                self._forget_calls(function, max(0, self._call_count - MAX_CALLS * 7 // 8))
+        if len(self.functions) > MAX_FUNCTIONS:
+            for function in list(itertools.islice(self.functions, MAX_FUNCTIONS // 8)):
+                self._call_count -= len(self.functions.pop(function).calls_ns)
+                self._changed.pop(function, None)
+
+    def _forget_calls(self, function: str, count: int) -> None:
+        calls_ns, changed = self.functions[function].calls_ns, self._changed.get(function, {})
+        for fingerprint in list(itertools.islice(calls_ns, count)):
+            del calls_ns[fingerprint]
+            changed.pop(fingerprint, None)
+            self._call_count -= 1
