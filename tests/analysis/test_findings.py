@@ -63,8 +63,10 @@ def slow_deserialization(faulty):
 
 
 def worker_startup(faulty):
-    started = 0.5 if faulty else -10
-    return [Process("worker", "worker", started_ns=at(started), ready_ns=at(started + 2)), task("a", 3, 1)]
+    return [
+        Process("worker", "worker", started_ns=at(0.5 if faulty else -60), ready_ns=at(2.5)),
+        task("a", 3, 1),
+    ]
 
 
 def unused_cpus(faulty):

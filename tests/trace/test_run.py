@@ -10,7 +10,17 @@ from makespan import open_run
 from makespan.model.errors import UserError
 from makespan.trace import database, schema
 from makespan.trace.records.base import Record, doc
-from makespan.trace.records.tasks import Actor, Attempt, Clock, Completion, Loss, Node, Process, Submission
+from makespan.trace.records.tasks import (
+    Actor,
+    Attempt,
+    Clock,
+    Completion,
+    Dispatch,
+    Loss,
+    Node,
+    Process,
+    Submission,
+)
 from makespan.trace.run import seal
 from makespan.trace.store import create_run, list_runs
 from makespan.trace.writer import RunWriter, write_run
@@ -86,6 +96,18 @@ def test_missing_attempts_are_losses_and_missing_submissions_are_tasks():
     }
 
 
+def test_tasks_named_by_the_engines_id_and_tasks_that_the_engine_moved():
+    run = written(
+        task("a", 0, 1, node="n1"),
+        Dispatch("a", "driver", at(0), "service", "n0", engine_task="ff"),
+        task("b", 1, 1, deps=["ff", "a"], decided=1),
+        get(0, 2, "ff", "b"),
+    )
+    assert run.sql("SELECT dep, dep_idx FROM deps").fetchall() == [("a", 0)]
+    assert run.sql("SELECT awaited FROM spans").fetchall() == [(["a", "b"],)]
+    assert run.sql("SELECT decided_by FROM tasks ORDER BY idx").fetchall() == [("engine",), ("service",)]
+
+
 def test_actors_and_nodes():
     run = written(
         cluster(),
@@ -154,7 +176,9 @@ def test_a_live_run_follows_its_journal_until_it_is_sealed(monkeypatch):
         file.write(line[:44])
         assert (run.refresh(), run.task_count, run.rows("FROM losses")) == (True, 2, [])
         file.write(line[44:])
+    earlier = run.snapshot()
     assert (run.refresh(), run.task_count) == (True, 3)
+    assert (earlier.refresh(), earlier.task_count, len(earlier.rows("FROM tasks"))) == (False, 2, 2)
     with pytest.raises(UserError, match="still being recorded"):
         seal(active.folder)
 

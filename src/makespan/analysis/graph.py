@@ -162,6 +162,7 @@ class _Segments:
 
 
 def build_graph(run: Run, tasks: TaskColumns | None = None) -> CausalGraph:
+    run = run.snapshot()
     tasks = tasks or load_columns(run)
     segments = _Segments(run, tasks)
     count = segments.task_count

@@ -47,10 +47,10 @@ FROM tasks GROUP BY function ORDER BY function"""
 
 
 class Measures:
-    """Of the run as it is when they are first read: make new ones after `Run.refresh`."""
+    """Of the run as it is now. Make new ones after `Run.refresh`."""
 
     def __init__(self, run: Run) -> None:
-        self.run = run
+        self.run = run = run.snapshot()
         self.makespan_s = (run.finish_ns - run.start_ns) / 1e9
 
     def offset_s(self, time_ns: int) -> float:

@@ -8,6 +8,7 @@ from makespan.analysis.explain import Analysis
 from makespan.analysis.graph import DRIVER
 from makespan.analysis.measures import Measures, Row
 from makespan.analysis.occupancy import Occupancy
+from makespan.analysis.queries import summarize_queries
 from makespan.trace.database import store_integers
 from makespan.trace.run import Run
 from makespan.trace.schema import Column, Table
@@ -79,8 +80,6 @@ def build_overview(analysis: Analysis) -> Row:
 
 def build_report(run: Run | Analysis, top: int | None = DEFAULT_TOP) -> Row:
     """Each list keeps its `top` largest rows, or all of them for None."""
-    from makespan.analysis.queries import summarize_queries  # the summary of every job need not load it
-
     analysis = run if isinstance(run, Analysis) else Analysis(run)
     report = build_overview(analysis)
     functions = function_rows(analysis)

@@ -52,14 +52,15 @@ def headline_rows(overview: Row) -> list[tuple[str, str]]:
         use = f"{overview['actual_parallelism']:,.1f} reached"
         if overview["cpus"]:
             use += f"; {round(overview['cpus'], 1):g} CPUs, {percent(overview['utilisation'])} busy"
-        decisions = overview["decisions"]
         rows += [
             ("makespan", seconds(overview["makespan_s"])),
             ("work", seconds(overview["work_s"])),
             ("critical path", seconds(overview["critical_path_s"])),
             ("parallelism", f"{overview['parallelism']:,.1f} potential, {use}"),
-            ("placed by", f"the service {decisions['service']:,}, the engine {decisions['engine']:,}"),
         ]
+        if not run["imported_from"]:
+            placed = "the service {service:,}, the engine {engine:,}".format(**overview["decisions"])
+            rows.append(("placed by", placed))
     rows += [("lost", f"{counted(loss['count'], 'event')}: {loss['cause']}") for loss in overview["losses"]]
     if run["sampling_rate"] < 1:
         rows.append(("sampled", f"spans of {run['sampling_rate']:.3g} of the traces; counts are exact"))

@@ -34,6 +34,11 @@ FROM (
     ) GROUP BY task
 );
 
+-- A process that only borrowed a result knows its task by the engine's id.
+CREATE OR REPLACE TABLE step.aliases AS
+SELECT engine_task AS alias, min(task) AS task FROM journal.dispatches
+WHERE engine_task IS NOT NULL AND engine_task NOT IN (SELECT task FROM step.ids) GROUP BY engine_task;
+
 CREATE OR REPLACE TABLE step.attempts AS
 SELECT *, row_number() OVER in_time AS attempt, lead(received_ns) OVER in_time AS next_ns
 FROM (
@@ -74,8 +79,11 @@ WHERE d.rowid IN (SELECT max(rowid) FROM journal.completions GROUP BY task);
 _DEPS = """
 SELECT d.idx, d.task, i.idx AS dep_idx, d.dep
 FROM (
-    SELECT i.idx, i.task, unnest(if(len(s.deps) > 1, list_distinct(s.deps), s.deps)) AS dep
-    FROM step.ids i JOIN journal.submissions s ON s.rowid = i.submission
+    SELECT DISTINCT d.idx, d.task, coalesce(a.task, d.named) AS dep
+    FROM (
+        SELECT i.idx, i.task, unnest(s.deps) AS named
+        FROM step.ids i JOIN journal.submissions s ON s.rowid = i.submission
+    ) d LEFT JOIN step.aliases a ON a.alias = d.named
 ) d LEFT JOIN step.ids i ON i.task = d.dep
 WHERE d.dep <> d.task
 """
@@ -174,14 +182,14 @@ WITH inputs AS (
     FROM journal.dispatches d JOIN step.ids i USING (task) LEFT JOIN step.clocks c USING (process)
     WHERE d.rowid IN (SELECT max(rowid) FROM journal.dispatches GROUP BY task)
 ), first_attempts AS (
-    SELECT a.idx, a.received_ns, p.started_ns, p.ready_ns
+    SELECT a.idx, a.node, a.received_ns, p.started_ns, p.ready_ns
     FROM attempts a
     LEFT JOIN (SELECT process, min(received_ns) AS received_ns FROM attempts GROUP BY process) f
         USING (process, received_ns)
     LEFT JOIN processes p ON p.process = f.process AND p.started_ns <= p.ready_ns
     WHERE a.attempt = 1
 )
-SELECT t.idx, t.submission, t.parent_idx, t.kind, t.attempts, t.attempt, r.dispatch,
+SELECT t.idx, t.submission, t.parent_idx, t.kind, t.attempts, t.attempt, r.dispatch, a.node AS first_node,
     t.submit_ns + coalesce(h.submit_ns, 0) AS submitted_ns, a.received_ns AS taken_ns,
     CASE WHEN coalesce(n.known, true) OR coalesce(r.seen_ready_ns, a.received_ns) IS NOT NULL THEN
         greatest(submitted_ns, least(taken_ns, greatest(submitted_ns, r.seen_ready_ns, n.finished_ns)))
@@ -189,7 +197,8 @@ SELECT t.idx, t.submission, t.parent_idx, t.kind, t.attempts, t.attempt, r.dispa
     CASE WHEN r.released_ns IS NOT NULL
         THEN greatest(submitted_ns, runnable_ns, least(r.released_ns, taken_ns)) END AS decided_ns,
     taken_ns - coalesce(decided_ns, runnable_ns) AS queued_ns,
-    CASE WHEN a.started_ns IS NOT NULL AND t.kind <> 'actor_call'
+    -- A worker may begin to record only with its first task. One that was 10 s old was not still starting.
+    CASE WHEN a.started_ns > coalesce(decided_ns, runnable_ns) - 10000000000 AND t.kind <> 'actor_call'
         THEN greatest(0, least(a.ready_ns, taken_ns) - greatest(a.started_ns, decided_ns, runnable_ns))
         WHEN taken_ns IS NOT NULL THEN 0 END AS wait_worker_ns
 FROM step.tasks t LEFT JOIN step.shifts h USING (idx) LEFT JOIN inputs n USING (idx)
@@ -207,8 +216,8 @@ SELECT t.idx, i.task, coalesce(s.function, '(unknown)') AS function, t.kind, t.p
     CASE WHEN t.kind = 'actor_call' THEN t.queued_ns END AS wait_mailbox_ns,
     t.wait_worker_ns, a.received_ns - t.taken_ns AS retry_ns, t.attempts,
     coalesce(c.outcome, nullif(a.outcome, 'lost')) AS outcome, coalesce(a.error, c.error) AS error,
-    CASE WHEN t.kind <> 'actor_call'
-        THEN coalesce(d.decided_by, CASE WHEN t.attempts > 0 THEN 'engine' END) END AS decided_by,
+    CASE WHEN t.kind = 'actor_call' THEN NULL WHEN t.first_node <> d.node THEN 'engine'
+        ELSE coalesce(d.decided_by, CASE WHEN t.attempts > 0 THEN 'engine' END) END AS decided_by,
     d.node AS chosen_node, nullif(d.wait_reason, '') AS wait_reason,
     nullif(d.place_reason, '') AS place_reason, d.engine_task,
     a.* EXCLUDE (idx, task, outcome, error)
@@ -220,8 +229,17 @@ LEFT JOIN attempts a ON a.idx = t.idx AND a.attempt = t.attempt
 """
 
 _SPANS = """
-SELECT j.* REPLACE (s.start_ns AS start_ns, s.finish_ns AS finish_ns), s.idx
-FROM step.spans s JOIN journal.spans j ON j.rowid = s.line
+WITH named AS (
+    SELECT line, coalesce(a.task, named) AS task, a.task IS NOT NULL AS is_alias
+    FROM (SELECT rowid AS line, unnest(awaited) AS named FROM journal.spans)
+    LEFT JOIN step.aliases a ON a.alias = named
+), renamed AS (
+    SELECT line, list_sort(list(task)) AS awaited FROM named
+    WHERE line IN (SELECT line FROM named WHERE is_alias) GROUP BY line
+)
+SELECT s.idx,
+    j.* REPLACE (s.start_ns AS start_ns, s.finish_ns AS finish_ns, coalesce(r.awaited, j.awaited) AS awaited)
+FROM step.spans s JOIN journal.spans j ON j.rowid = s.line LEFT JOIN renamed r ON r.line = s.line
 """
 
 _ACTORS = """

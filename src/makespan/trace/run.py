@@ -1,8 +1,10 @@
 """Opens a run, whether it is sealed, still being recorded, or was killed."""
 
+import copy
 import os
 import threading
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -33,7 +35,11 @@ class Run:
         self.db: Database = connect()
         self._journal: JournalReader | None = None
         self._refreshing = threading.Lock()
-        self._version = 0
+        self._swapping = threading.Lock()
+        # Each refresh fills a new schema, which is dropped once no snapshot reads it.
+        self._schemas: list[str] = []
+        self._snapshots: weakref.WeakSet[Run] = weakref.WeakSet()
+        self._pinned_schema: str | None = None
         self._stored = describe_run(folder)
         self.manifest = self._stored.manifest
         self.state: State = self._stored.state
@@ -53,14 +59,25 @@ class Run:
     def refresh(self) -> bool:
         """Catch up with a live run, and say whether anything changed."""
         with self._refreshing:
-            return self.live and self._load(describe_run(self.folder), first=False)
+            following = self.live and self._pinned_schema is None
+            return following and self._load(describe_run(self.folder), first=False)
+
+    def snapshot(self) -> "Run":
+        """The run as it is now: its `rows`, `row` and `arrays` are untouched by later refreshes."""
+        with self._swapping:
+            if not self.live or self._pinned_schema is not None:
+                return self
+            frozen = copy.copy(self)
+            frozen._pinned_schema = self._schemas[-1]
+            self._snapshots.add(frozen)
+            return frozen
 
     def sql(self, query: str, parameters: Parameters = None) -> duckdb.DuckDBPyRelation:
         """A DuckDB relation, with `fetchall()`, `df()`, `pl()` and the rest."""
         return self.db.sql(query, params=parameters)
 
     def rows(self, query: str, parameters: Parameters = None) -> list[dict[str, Any]]:
-        with self.db.cursor() as cursor:
+        with self._cursor() as cursor:
             names = [column[0] for column in cursor.execute(query, parameters).description]
             return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
 
@@ -71,7 +88,7 @@ class Run:
 
     def arrays(self, query: str, parameters: Parameters = None) -> dict[str, NDArray[Any]]:
         """By column. One that holds a null is a masked array."""
-        with self.db.cursor() as cursor:
+        with self._cursor() as cursor:
             columns: dict[str, Any] = cursor.execute(query, parameters).fetchnumpy()
             return columns
 
@@ -87,6 +104,12 @@ class Run:
     def __repr__(self) -> str:
         return f"<Run {self.manifest.id}: {self.task_count} tasks, {self.state}, in {self.folder}>"
 
+    def _cursor(self) -> Database:
+        cursor = self.db.cursor()
+        if self._pinned_schema is not None:
+            cursor.execute(f"SET schema = '{self._pinned_schema}'")
+        return cursor
+
     def _load(self, stored: StoredRun, *, first: bool) -> bool:
         tables_folder = self.folder / TABLES_FOLDER
         changed = first or stored != self._stored
@@ -94,42 +117,47 @@ class Run:
             if not tables_folder.is_dir():
                 self._journal = self._journal or JournalReader(self.db.cursor(), self.folder)
                 changed |= self._journal.read()
-            # Asked again, since sealing may have removed the journal while it was read.
-            sealed = tables_folder.is_dir()
-            if not (changed or sealed):
-                return False
-            stored = describe_run(self.folder) if sealed else stored
-            with self.db.cursor() as cursor:
-                queries = self._read_sealed(cursor) if sealed else self._derive(cursor, stored)
-                cursor.begin()  # other threads see the old tables or the new, never a mix
-                for name, query in queries.items():
-                    cursor.execute(f"CREATE OR REPLACE VIEW main.{quote_name(name)} AS {query}")
-                cursor.commit()
-                cursor.execute(f"DROP SCHEMA IF EXISTS version_{self._version} CASCADE")
-                self._version += 1
-                if sealed and self._journal is not None:
-                    self._journal = None
-                    cursor.execute("DROP SCHEMA journal CASCADE")
-                self.task_count, start_ns, finish_ns = measure(cursor, stored.state)
         except OSError as error:
             raise UserError(f"cannot read {error.filename or self.folder}: {error.strerror}.") from error
-        self._stored, self.manifest, self.state, self.sealed = stored, stored.manifest, stored.state, sealed
-        if start_ns is not None and finish_ns is not None:
-            self.start_ns, self.finish_ns = start_ns, finish_ns
-        return True
+        with self.db.cursor() as cursor:
+            # Asked again, since sealing may have removed the journal while it was read.
+            if tables_folder.is_dir():
+                self._swap(cursor, self._read_sealed(cursor), describe_run(self.folder))
+                self.sealed, self._journal = True, None
+                cursor.execute("DROP SCHEMA IF EXISTS journal CASCADE")
+            elif changed:
+                self._derive(cursor, stored)
+        return changed or self.sealed
 
-    def _derive(self, cursor: Database, stored: StoredRun) -> dict[str, str]:
+    def _swap(self, cursor: Database, queries: dict[str, str], stored: StoredRun, schema: str = "") -> None:
+        with self._swapping:
+            cursor.begin()  # other threads see the old tables or the new, never a mix
+            for name, query in queries.items():
+                cursor.execute(f"CREATE OR REPLACE VIEW main.{quote_name(name)} AS {query}")
+            cursor.commit()
+            self._stored, self.manifest, self.state = stored, stored.manifest, stored.state
+            self.task_count, start_ns, finish_ns = measure(cursor, stored.state)
+            if start_ns is not None and finish_ns is not None:
+                self.start_ns, self.finish_ns = start_ns, finish_ns
+            pinned = {snapshot._pinned_schema for snapshot in self._snapshots}
+            for unread in set(self._schemas) - pinned:
+                cursor.execute(f"DROP SCHEMA {unread} CASCADE")
+            self._schemas = [each for each in self._schemas if each in pinned] + ([schema] if schema else [])
+
+    def _derive(self, cursor: Database, stored: StoredRun) -> None:
         def publish(name: str, query: str) -> None:
-            cursor.execute(f"CREATE OR REPLACE TABLE {schema}.{quote_name(name)} AS {query}")
+            cursor.execute(f"CREATE TABLE {schema}.{quote_name(name)} AS {query}")
 
         assert self._journal is not None
-        schema = f"version_{self._version + 1}"
-        cursor.execute(f"CREATE SCHEMA IF NOT EXISTS {schema}; SET schema = '{schema}'")
+        schema = f"version_{os.urandom(6).hex()}"
+        cursor.execute(f"CREATE SCHEMA {schema}; SET schema = '{schema}'")
         live = stored.state == "running"
         until_ns = time.time_ns() if live else stored.manifest.end_ns
         derive(cursor, self._journal, publish, live=live, until_ns=until_ns)
         cursor.execute("SET schema = 'main'")
-        return {name: f"FROM {schema}.{quote_name(name)}" for name in self.tables}
+        self._swap(
+            cursor, {name: f"FROM {schema}.{quote_name(name)}" for name in self.tables}, stored, schema
+        )
 
     def _read_sealed(self, cursor: Database) -> dict[str, str]:
         queries = {}

@@ -72,7 +72,9 @@ _DERIVED = (
             *_copied("attempts", "error"),
             _integer("attempts", "How many attempts were recorded"),
             _integer("attempt", "The number of the attempt that counts"),
-            _text("decided_by", "Who chose its node: service or engine; null for an actor call"),
+            _text(
+                "decided_by", "Who chose the node of its first attempt: service or engine; null for a call"
+            ),
             _text("chosen_node", "The node that the service chose"),
             *_copied("dispatches", "wait_reason", "place_reason", "engine_task"),
             *_copied("submissions", "fingerprint", "priority", "queue", "job", "trace"),
