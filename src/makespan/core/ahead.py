@@ -13,6 +13,7 @@ _MAX_DEPTH = 48
 _STREAK = 16
 _STREAK_AFTER_LONG_CALLS = 256
 _CALLS_PER_DEPTH = 8
+_LARGE_RESULT_BYTES = 1 << 20
 _OVERSTAY_NS = 250 * MS
 _AHEAD, _FOLLOWS_INPUT = Place.AHEAD.value, Place.FOLLOWS_INPUT.value
 
@@ -30,6 +31,8 @@ class Ahead:
         streak = habit.seen_streak if habit.seen_streak > habit.measured_streak else habit.measured_streak
         if streak < _STREAK or not self._window_ns or not task.line.shape.streams or task.estimate_ns:
             return 0
+        if task.dependents and habit.output_bytes >= _LARGE_RESULT_BYTES:
+            return 0  # a backlog of producers would run before their consumers
         if habit.has_long_calls:
             call_ns = self._forecast.call_ns(task)
             if call_ns is not None and call_ns > SHORT_NS:
