@@ -1,0 +1,1 @@
+"""Other tools' formats: reading them into runs, and writing runs as them."""

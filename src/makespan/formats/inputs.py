@@ -1,0 +1,209 @@
+"""Opens users' files however they were saved: gzip or zstd, UTF-8, -16 or -32, with or without a BOM."""
+
+import codecs
+import contextlib
+import gzip
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import zstandard
+
+from makespan.model.errors import UserError
+
+MAX_DOCUMENT_BYTES = 1 << 30
+MAX_LINE_BYTES = 1 << 28
+MAX_STREAM_BYTES = 1 << 36
+MAX_NESTING = 500
+HEAD_BYTES = 1 << 16
+
+_CHUNK_BYTES = 1 << 20
+# One read of compressed bytes expands at once, by up to some 30,000 times.
+_ZSTD_READ_BYTES = 1 << 12
+_GZIP_MAGIC, _ZSTD_MAGIC = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_STRING_OR_BRACKET = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[\[\]{}]')
+
+
+class CutOff(UserError):
+    """The file ends too early. A reader of logs that are still being written may catch this."""
+
+
+def read_head(path: Path) -> bytes:
+    """The start of a file as UTF-8, to recognise it by. A folder has none."""
+    if path.is_dir():
+        return b""
+    head = b""
+    # Damage further on is for the reader to report, once it is known which reader that is.
+    with contextlib.suppress(CutOff):
+        for chunk in read_chunks(path):
+            head += chunk
+            if len(head) >= HEAD_BYTES:
+                break
+    return head[:HEAD_BYTES]
+
+
+def read_chunks(path: Path, max_bytes: int = MAX_STREAM_BYTES) -> Iterator[bytes]:
+    """A file's text as UTF-8, in pieces."""
+    total_bytes = 0
+    try:
+        for chunk in _as_utf8(_decompressed(path)):
+            total_bytes += len(chunk)
+            if total_bytes > max_bytes:
+                raise _too_large(path, max_bytes)
+            yield chunk
+    except EOFError as error:
+        raise CutOff(
+            f"{path} is cut off: its compressed data ends after {total_bytes:,} bytes of text. Copy it again."
+        ) from error
+    except (gzip.BadGzipFile, zlib.error, zstandard.ZstdError, UnicodeDecodeError) as error:
+        raise UserError(
+            f"{path} is damaged after {total_bytes:,} bytes of text ({error}). Copy it again."
+        ) from error
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror or error}.") from error
+
+
+def read_json(path: Path, shape: Any = Any) -> Any:
+    """One JSON document, checked against `shape`, which is any type that msgspec decodes."""
+    with contextlib.suppress(OSError):
+        if path.stat().st_size > 4 * MAX_DOCUMENT_BYTES:  # too large even as UTF-32
+            raise _too_large(path, MAX_DOCUMENT_BYTES)
+    text = bytearray()
+    for chunk in read_chunks(path, MAX_DOCUMENT_BYTES):
+        text += chunk
+    return decode_json(text, shape, path)
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, bytes]]:
+    """Each line that is not blank, stripped, with its number."""
+    number = 0
+    unfinished = bytearray()
+    for chunk in read_chunks(path):
+        first, *lines = chunk.split(b"\n")
+        unfinished += first
+        if len(unfinished) > MAX_LINE_BYTES:
+            raise UserError(f"{path}, line {number + 1}: longer than {MAX_LINE_BYTES >> 20} MiB, the limit.")
+        if lines:
+            complete, unfinished = [bytes(unfinished), *lines[:-1]], bytearray(lines[-1])
+            for line in complete:
+                number += 1
+                if stripped := line.strip():
+                    yield number, stripped
+    if last := bytes(unfinished).strip():
+        yield number + 1, last
+
+
+def decode_json(text: bytes | bytearray, shape: Any, path: Path, first_line: int = 1) -> Any:
+    """Decode a document or a line of `path`. An error names the cause and the place."""
+
+    if not (text.isascii() or _is_utf8(text)):
+        text = text.decode("cp1252", "replace").encode()  # what older Windows tools write
+
+    def place(offset: int) -> str:
+        line = first_line + text.count(b"\n", 0, offset)
+        column = offset - text.rfind(b"\n", 0, offset)
+        return f"{path}, line {line}, column {column}"
+
+    if (offset := _offset_of_excess_nesting(text)) is not None:
+        raise UserError(f"{place(offset)}: nested more than {MAX_NESTING} levels deep, the limit.")
+    try:
+        return msgspec.json.decode(text, type=shape, strict=False)
+    except msgspec.ValidationError as error:
+        where = f"{path}, line {first_line}" if first_line > 1 else path
+        raise UserError(f"{where}: {error}.") from error
+    except msgspec.DecodeError as error:
+        if found := re.search(r"(?:JSON is malformed: )?(.*) \(byte (\d+)\)", str(error)):
+            raise UserError(f"{place(int(found[2]))}: not valid JSON ({found[1]}).") from error
+        if "truncated" not in str(error):
+            raise UserError(f"{place(0)}: what begins here is not valid JSON ({error}).") from error
+        raise CutOff(f"{place(len(text))}: the file is cut off here. Copy or write it again.") from error
+
+
+def _is_utf8(text: bytes | bytearray) -> bool:
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    try:
+        for start in range(0, len(text), _CHUNK_BYTES):
+            decoder.decode(text[start : start + _CHUNK_BYTES])
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def _too_large(path: Path, max_bytes: int) -> UserError:
+    return UserError(f"{path} holds more than {max_bytes / 2**30:g} GiB of text, the limit. Split it.")
+
+
+def _offset_of_excess_nesting(text: bytes | bytearray) -> int | None:
+    if text.count(b"[") + text.count(b"{") <= MAX_NESTING:
+        return None
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in text else text
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    brackets = marks[~np.logical_xor.accumulate(marks == ord('"')) & (marks != ord('"'))]
+    opens = (brackets == ord("[")) | (brackets == ord("{"))
+    if np.cumsum(opens.astype(np.int8) * 2 - 1, dtype=np.int32).max(initial=0) <= MAX_NESTING:
+        return None
+    depth = 0
+    for token in _STRING_OR_BRACKET.finditer(text):
+        depth += (token[0] in (b"[", b"{")) - (token[0] in (b"]", b"}"))
+        if depth > MAX_NESTING:
+            return token.start()
+    return None
+
+
+def _decompressed(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        magic = file.peek(4)[:4]
+        if magic.startswith(_GZIP_MAGIC):
+            unzipped = gzip.GzipFile(fileobj=file)
+            yield from iter(lambda: unzipped.read1(_CHUNK_BYTES), b"")
+        elif magic == _ZSTD_MAGIC:
+            yield from _unzstd(iter(lambda: file.read(_ZSTD_READ_BYTES), b""))
+        else:
+            yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
+
+
+def _unzstd(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Frame by frame, since zstandard's stream reader takes a cut-off frame for the end."""
+    decompressor = zstandard.ZstdDecompressor()
+    frame = None
+    for chunk in chunks:
+        while chunk:
+            frame = frame or decompressor.decompressobj()
+            yield frame.decompress(chunk)
+            chunk, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
+    if frame is not None:
+        raise EOFError
+
+
+def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    start = b""
+    for chunk in chunks:
+        start += chunk
+        if len(start) >= 4:
+            break
+    if (encoding := _wide_encoding(start)) is None:
+        yield start.removeprefix(codecs.BOM_UTF8)
+        yield from chunks
+        return
+    decoder = codecs.getincrementaldecoder(encoding)()
+    yield decoder.decode(start).removeprefix("\ufeff").encode()
+    for chunk in chunks:
+        yield decoder.decode(chunk).encode()
+
+
+def _wide_encoding(start: bytes) -> str | None:
+    """By the BOM or, since JSON begins with ASCII, by where the zero bytes are."""
+    for encoding, pattern in (
+        ("utf-32-le", rb"\xff\xfe\0\0|[^\0]\0\0\0"),
+        ("utf-32-be", rb"\0\0\xfe\xff|\0\0\0[^\0]"),
+        ("utf-16-le", rb"\xff\xfe|[^\0]\0"),
+        ("utf-16-be", rb"\xfe\xff|\0[^\0]"),
+    ):
+        if re.match(pattern, start):
+            return encoding
+    return None
