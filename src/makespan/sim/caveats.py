@@ -1,0 +1,73 @@
+"""What a prediction assumes and what it cannot see, in words. Only what bears on this run is said."""
+
+from makespan.sim.cluster import NO_NODE, Cluster
+from makespan.sim.costs import Costs
+from makespan.sim.workload import Action, Workload
+from makespan.trace.run import Run
+
+_CPU_USE = """
+SELECT sum(cpu_ns)::DOUBLE AS used_ns, sum(run_ns)::DOUBLE AS run_ns FROM tasks WHERE cpu_ns IS NOT NULL
+"""
+
+
+def assumptions_of_scheduling(history: bool, recorded_policy: str | None) -> list[str]:
+    if history:
+        said = [
+            "The scheduler starts with the run times that this run taught it, by function and small "
+            "arguments, as in a rerun. --no-history predicts a first run."
+        ]
+    else:
+        said = [
+            "The scheduler starts with no history, and learns as tasks finish. --history predicts a rerun."
+        ]
+    if recorded_policy is None:
+        said.append("makespan did not schedule this run. The prediction is for makespan's scheduler.")
+    return said
+
+
+def assumptions_of_run(run: Run, workload: Workload, cluster: Cluster) -> list[str]:
+    scripts = workload.drivers + [task.script for task in workload.tasks if task.script]
+    conditions = {
+        f"The run is incomplete ({run.state}): only what was recorded is replayed.": run.incomplete,
+        "The run lists no nodes. It gets one with the most CPUs that it used; --nodes without --cpus "
+        "gives each node those of the largest task.": (cluster.nodes[0].name == NO_NODE),
+        "The run does not say how large its nodes are. Each has the most CPUs that were in use on it.": (
+            not cluster.recorded and cluster.nodes[0].name != NO_NODE
+        ),
+        "Nodes came or went. Those of the cluster at its largest are there throughout.": cluster.changed,
+        "The run does not say what its tasks asked for. Each takes one CPU.": not workload.resources_known,
+        "All tasks are independent and submitted at the start, since the run tells of no order.": (
+            not workload.submissions_known
+        ),
+        "A wait returns as soon as the same number of results is ready, whichever they are.": any(
+            step.action is Action.WAIT for script in scripts for step in script.steps
+        ),
+        "The program makes the same actors, and sends each call to the same one.": bool(workload.actors),
+        "Attempts that failed fail again, on the slot of their retry.": any(
+            task.retried_ns for task in workload.tasks
+        ),
+    }
+    return [text for text, holds in conditions.items() if holds]
+
+
+def blind_spots(run: Run, workload: Workload, cluster: Cluster, costs: Costs) -> list[str]:
+    contention = (
+        "Contention for real cores, memory, disks and the network: tasks keep their recorded run times."
+    )
+    use = run.row(_CPU_USE)
+    cores = cluster.nodes[0].cores
+    if cluster.shares_one_host and cores and use["run_ns"] and use["used_ns"] > use["run_ns"] / 4:
+        contention += (
+            f" These tasks compute, and all nodes share {cores} real cores: more nodes there add none."
+        )
+    said = [
+        contention,
+        "A program that adapts to its cluster, such as one task for each CPU: the same tasks are replayed.",
+        "Waits that were not recorded, such as sleeping between polls: they keep their recorded length.",
+        "Other jobs, queues' caps, placement groups and pins to nodes.",
+    ]
+    if costs.transfer_ns_per_byte is None and any(task.deps for task in workload.tasks):
+        said.append("The cost of moving results: this run moved no large one between nodes, so that is free.")
+    if run.row("SELECT count(*) AS causes FROM losses")["causes"]:
+        said.append("The events that this run lost.")
+    return said

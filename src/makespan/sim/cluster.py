@@ -1,0 +1,125 @@
+"""The cluster that a run had, and others made from its nodes."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from makespan.model.events import Resources
+from makespan.trace.run import Run
+
+NO_NODE = "(no node)"
+
+_NODES = """
+SELECT node, resources, joined_ns, left_ns, p.host, p.cores FROM nodes LEFT JOIN (
+    SELECT node, min(host) AS host, max(cores) AS cores FROM processes GROUP BY node
+) p USING (node) WHERE resources IS NOT NULL ORDER BY joined_ns, node
+"""
+_MOST_USED = """
+SELECT node, greatest(1, ceil(max(used))) AS cpus FROM (
+    SELECT node, sum(change) OVER (PARTITION BY node ORDER BY time_ns) AS used FROM (
+        SELECT node, unnest([start_ns, finish_ns]) AS time_ns,
+            unnest([coalesce(cpus, 1), -coalesce(cpus, 1)]) AS change
+        FROM tasks WHERE finish_ns IS NOT NULL AND kind = 'task'
+    )
+) GROUP BY node ORDER BY node
+"""
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    resources: Resources
+    # Nodes of one host share its real cores, which matters when their workers start.
+    host: str
+    cores: int | None = None
+
+    @property
+    def cpus(self) -> float:
+        return self.resources.get("CPU", 0)
+
+    def with_cpus(self, cpus: float) -> "Machine":
+        return replace(self, resources={**self.resources, "CPU": cpus})
+
+
+@dataclass(frozen=True)
+class Cluster:
+    nodes: tuple[Machine, ...]
+    # Nodes without CPUs, such as a head node. They are neither counted nor copied.
+    others: tuple[Machine, ...] = ()
+    # False if the run lists no nodes, so that these are only as large as its tasks show.
+    recorded: bool = True
+    changed: bool = False
+
+    @property
+    def total_cpus(self) -> float:
+        return sum(node.cpus for node in self.nodes)
+
+    @property
+    def shares_one_host(self) -> bool:
+        return len(self.nodes) > 1 and len({node.host for node in self.nodes}) == 1
+
+    def provides(self, resource: str) -> bool:
+        offered = any(resource in node.resources for node in self.nodes + self.others)
+        return resource == "CPU" or (offered and not resource.startswith("node:"))
+
+    def resized(self, nodes: int | None, cpus: float | None) -> "Cluster":
+        """Further nodes are copies of the recorded ones in turn."""
+        count = nodes or len(self.nodes)
+        machines = list(itertools.islice(self._endless(), count))
+        return replace(self, nodes=tuple(each.with_cpus(cpus or each.cpus) for each in machines))
+
+    def with_total_cpus(self, total: float) -> "Cluster":
+        """Whole nodes, and a smaller one for the rest."""
+        if not self.recorded and len(self.nodes) == 1:
+            return self.resized(1, total)
+        machines = []
+        for machine in self._endless():
+            machines.append(machine.with_cpus(min(machine.cpus, total)))
+            if (total := total - machine.cpus) <= 0:
+                break
+        return replace(self, nodes=tuple(machines))
+
+    def unlimited(self) -> "Cluster":
+        names = {name for node in self.nodes + self.others for name in node.resources}
+        return Cluster((Machine("unlimited", dict.fromkeys(sorted(names), math.inf), "unlimited"),))
+
+    def _endless(self) -> Iterator[Machine]:
+        # Nodes that alone have some resource come first, so that a smaller cluster keeps them.
+        ordered = sorted(self.nodes, key=lambda node: -sum(map(self.provides, node.resources)))
+        yield from ordered
+        shared = self.shares_one_host
+        for number, model in enumerate(itertools.cycle(ordered), 1):
+            name = f"added-{number}"
+            yield replace(model, name=name, host=model.host if shared else name)
+
+
+def recorded_cluster(run: Run) -> Cluster:
+    """If nodes came and went, those that were there when the cluster was largest."""
+    rows = run.rows(_NODES)
+    changes = sorted(
+        (time_ns, sign * row["resources"].get("CPU", 0))
+        for row in rows
+        for time_ns, sign in ((row["joined_ns"], 1), (row["left_ns"], -1))
+        if time_ns is not None
+    )
+    totals = itertools.accumulate(change for _, change in changes)
+    most_cpus, largest_ns = max(zip(totals, (time_ns for time_ns, _ in changes), strict=True), default=(0, 0))
+    if most_cpus <= 0:
+        used = run.rows(_MOST_USED) or [{"node": None, "cpus": 1}]
+        names = [row["node"] or NO_NODE for row in used]
+        nodes = (Machine(name, {"CPU": row["cpus"]}, name) for name, row in zip(names, used, strict=True))
+        return Cluster(tuple(nodes), recorded=False)
+    cores_by_host = {row["host"]: row["cores"] for row in rows if row["host"] is not None}
+    machines = []
+    for row in rows:
+        present = row["joined_ns"] <= largest_ns and (row["left_ns"] is None or largest_ns < row["left_ns"])
+        if present or not row["resources"].get("CPU"):
+            # A node on which nothing ran is taken to be where all the others are.
+            host = next(iter(cores_by_host)) if len(cores_by_host) == 1 else row["host"]
+            machines.append(
+                Machine(row["node"], row["resources"], host or row["node"], cores_by_host.get(host))
+            )
+    changed = any(run.start_ns + 10**9 < time_ns < run.finish_ns for time_ns, _ in changes)
+    nodes_with_cpus = tuple(each for each in machines if each.cpus)
+    return Cluster(nodes_with_cpus, tuple(each for each in machines if not each.cpus), changed=changed)

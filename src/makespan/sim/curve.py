@@ -1,0 +1,99 @@
+"""The speed-up curve, and its knee: the fewest CPUs that come within 5% of the best time."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from makespan.sim.simulator import DoesNotFit, Progress, Simulation
+from makespan.sim.workload import Task
+
+KNEE_TOLERANCE = 0.05
+# Every point is a whole simulation, so a large run gets fewer of them.
+_LARGE_RUN_TASKS = 50_000
+
+Measure = Callable[[int | None, Progress | None], tuple[int, Simulation] | None]
+"""Simulates that many CPUs, or no limit, and adds the count of nodes. None if the program does not fit."""
+
+
+@dataclass(frozen=True)
+class Point:
+    cpus: int
+    nodes: int
+    makespan_s: float
+    # Over the first point.
+    speedup: float
+
+
+@dataclass(frozen=True)
+class Curve:
+    points: list[Point]
+    knee_cpus: int
+    unlimited_makespan_s: float
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def find_curve(
+    measure: Measure, tasks: list[Task], recorded_cpus: int | None, progress: Progress | None
+) -> Curve:
+    large = len(tasks) > _LARGE_RUN_TASKS
+    growth, bisections = (4, 2) if large else (2, 6)
+    found: dict[int, tuple[int, float]] = {}
+    done, planned = 0, 10
+
+    def simulate(cpus: int | None) -> Simulation | None:
+        nonlocal done
+        share = progress and (lambda fraction: progress(min((done + fraction) / planned, 1.0)))
+        measured = measure(cpus, share)
+        done += 1
+        if measured and cpus:
+            found[cpus] = measured[0], max(measured[1].finish_ns) / 1e9
+        return measured[1] if measured else None
+
+    unlimited = simulate(None)
+    assert unlimited is not None
+    unlimited_s, most_cpus = max(unlimited.finish_ns) / 1e9, _most_cpus_used(tasks, unlimited)
+    del unlimited
+    planned = min(planned, math.ceil(math.log(most_cpus, growth)) + 3) + bisections
+    cpus, enough = 1, False
+    # One point past the knee shows that the curve is flat. Packing can need more CPUs than are ever used.
+    while not enough and cpus <= 64 * most_cpus:
+        enough = any(
+            each >= most_cpus or time_s <= unlimited_s * (1 + KNEE_TOLERANCE)
+            for each, (_, time_s) in found.items()
+        )
+        simulate(cpus)
+        cpus *= growth
+    if recorded_cpus is not None and recorded_cpus not in found:
+        simulate(recorded_cpus)
+    if not found:
+        raise DoesNotFit("the program fits on no cluster of such nodes. Raise --cpus.")
+
+    good_s = min(time_s for _, time_s in found.values()) * (1 + KNEE_TOLERANCE)
+    knee = min(each for each, (_, time_s) in found.items() if time_s <= good_s)
+    too_few = max((each for each in found if each < knee), default=knee // growth)
+    shown = set(found)
+    for _ in range(bisections):
+        if (middle := (too_few + knee) // 2) > too_few:
+            if simulate(middle) and found[middle][1] <= good_s:
+                knee = middle
+            else:
+                too_few = middle
+    chosen = sorted(shown | {knee})
+    first_s = found[chosen[0]][1]
+    points = [
+        Point(each, *found[each], first_s / found[each][1] if found[each][1] else 1.0) for each in chosen
+    ]
+    return Curve(points, knee, unlimited_s)
+
+
+def _most_cpus_used(tasks: list[Task], result: Simulation) -> int:
+    cpus = np.array([task.resources.get("CPU", 0) for task in tasks])
+    is_actor = np.array([task.kind == "actor_creation" for task in tasks])
+    finish_ns = np.where(is_actor, max(result.finish_ns), result.finish_ns) + 1
+    order = np.argsort(np.concatenate([finish_ns, result.start_ns]), kind="stable")
+    return max(math.ceil(np.cumsum(np.concatenate([-cpus, cpus])[order]).max()), 1)

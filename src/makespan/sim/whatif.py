@@ -1,0 +1,241 @@
+"""Predicts a run on another cluster, under another policy, or with faster functions."""
+
+import difflib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from makespan.core import Scheduler
+from makespan.model.errors import UserError
+from makespan.policies import load_policy
+from makespan.predict import Estimator
+from makespan.sim import caveats
+from makespan.sim.cluster import NO_NODE, Cluster, recorded_cluster
+from makespan.sim.costs import Costs, fit_costs
+from makespan.sim.curve import Curve, find_curve
+from makespan.sim.simulator import DoesNotFit, Progress, Simulation
+from makespan.sim.workload import Task, load_workload
+from makespan.trace.causality import assign_slots
+from makespan.trace.run import Run
+
+MAX_NODES = 10_000
+MAX_CPUS_PER_NODE = 1_000_000
+MIN_SPEEDUP, MAX_SPEEDUP = 0.001, 1e9
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """What is None stays as it was recorded."""
+
+    nodes: int | None = None
+    cpus: float | None = None
+    policy: str | None = None
+    speedups: Mapping[str, float] = field(default_factory=dict)
+    unlimited: bool = False
+    zero_overhead: bool = False
+    # Whether the scheduler starts with what this run taught it. By default it does if it scheduled this run.
+    history: bool | None = None
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Columns with a row for each task that ran. The first submission is at 0."""
+
+    index: NDArray[np.int64]
+    tasks: list[str]
+    functions: list[str]
+    submit_ns: NDArray[np.int64]
+    ready_ns: NDArray[np.int64]
+    start_ns: NDArray[np.int64]
+    finish_ns: NDArray[np.int64]
+    node: NDArray[np.int32]
+    slot: NDArray[np.int32]
+    node_names: list[str]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    makespan_s: float
+    recorded_makespan_s: float
+    nodes: int | None
+    # Of each node; None if they differ.
+    cpus: float | None
+    total_cpus: float | None
+    policy: str | None
+    speedups: dict[str, float]
+    history: bool
+    utilisation: float | None
+    overheads: dict[str, float | None]
+    assumptions: list[str]
+    blind_spots: list[str]
+    _tasks: list[Task] = field(repr=False)
+    _simulation: Simulation = field(repr=False)
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def timeline(self) -> Timeline:
+        result = self._simulation
+        index = np.array(
+            [each for each, task in enumerate(self._tasks) if task.start_ns is not None], np.int64
+        )
+        columns = (result.submit_ns, result.ready_ns, result.start_ns, result.finish_ns, result.node)
+        submit_ns, ready_ns, start_ns, finish_ns, node = (np.array(each, np.int64)[index] for each in columns)
+        order = np.lexsort((finish_ns, start_ns, node))
+        slot = np.empty(len(index), np.int32)
+        slot[order] = assign_slots(node[order], start_ns[order], finish_ns[order])
+        return Timeline(
+            index,
+            [self._tasks[each].id for each in index.tolist()],
+            [self._tasks[each].function for each in index.tolist()],
+            submit_ns,
+            np.maximum(ready_ns, submit_ns),
+            start_ns,
+            finish_ns,
+            node.astype(np.int32),
+            slot,
+            [machine.name for machine in result.machines],
+        )
+
+
+class Predictor:
+    """Reads a run and fits its costs once. After that the run is not needed, and any thread may predict."""
+
+    def __init__(self, run: Run) -> None:
+        self._manifest = run.manifest
+        self._recorded_s = (run.finish_ns - run.start_ns) / 1e9
+        self._cluster = recorded_cluster(run)
+        self._workload = load_workload(run, self._cluster.provides)
+        self._ran = [task for task in self._workload.tasks if task.start_ns is not None]
+        if not self._ran:
+            raise UserError(f"no task ran in {run.folder}, so there is nothing to predict.")
+        self._largest_request = max(math.ceil(task.resources.get("CPU", 1)) for task in self._ran)
+        self._costs = fit_costs(run, self._cluster)
+        self._assumptions = caveats.assumptions_of_run(run, self._workload, self._cluster)
+        self._blind_spots = caveats.blind_spots(run, self._workload, self._cluster, self._costs)
+
+    def predict(self, scenario: Scenario | None = None, progress: Progress | None = None) -> Prediction:
+        """`progress` is told the fraction that is done. An exception from it cancels the prediction."""
+        scenario = self._settled(scenario or Scenario())
+        cluster = self._cluster_of(scenario)
+        result = self._simulate(scenario, cluster, progress)
+        makespan_ns = max(result.finish_ns)
+        sizes = {node.cpus for node in cluster.nodes}
+        used_ns = sum(
+            run_ns * task.resources.get("CPU", 0)
+            for task, run_ns in zip(self._workload.tasks, result.run_ns, strict=True)
+        )
+        limited = not scenario.unlimited
+        assumptions = list(self._assumptions)
+        if result.service:
+            scheduling = caveats.assumptions_of_scheduling(bool(scenario.history), self._manifest.policy)
+            assumptions = [*scheduling, *assumptions, *result.service.notices]
+        if scenario.zero_overhead:
+            assumptions.append("Scheduling, starting workers and moving data take no time.")
+        return Prediction(
+            makespan_ns / 1e9,
+            self._recorded_s,
+            len(cluster.nodes) if limited else None,
+            _tidy(sizes.pop()) if limited and len(sizes) == 1 else None,
+            _tidy(cluster.total_cpus) if limited else None,
+            scenario.policy if limited else None,
+            dict(scenario.speedups),
+            bool(scenario.history),
+            min(used_ns / (cluster.total_cpus * makespan_ns), 1.0) if limited and makespan_ns else None,
+            self._costs_of(scenario).to_json(),
+            assumptions,
+            self._blind_spots,
+            self._workload.tasks,
+            result,
+        )
+
+    def curve(self, scenario: Scenario | None = None, progress: Progress | None = None) -> Curve:
+        """Makespan against the cluster's CPUs. The scenario's `nodes` play no part."""
+        scenario = self._settled(replace(scenario or Scenario(), nodes=None, unlimited=False))
+        model = self._cluster_of(scenario)
+        if scenario.cpus is not None:
+            model = replace(model, recorded=True)
+
+        def measure(total_cpus: int | None, progress: Progress | None) -> tuple[int, Simulation] | None:
+            cluster = model.unlimited() if total_cpus is None else model.with_total_cpus(total_cpus)
+            if len(cluster.nodes) > MAX_NODES:
+                return None
+            try:
+                result = self._simulate(replace(scenario, unlimited=total_cpus is None), cluster, progress)
+            except DoesNotFit:
+                if total_cpus is None:
+                    raise
+                return None
+            return len(cluster.nodes), result
+
+        recorded_cpus = math.ceil(model.total_cpus) if self._cluster.recorded else None
+        return find_curve(measure, self._workload.tasks, recorded_cpus, progress)
+
+    def _settled(self, scenario: Scenario) -> Scenario:
+        """Checked, and with its defaults filled in."""
+        if scenario.nodes is not None and not 1 <= scenario.nodes <= MAX_NODES:
+            raise UserError(f"--nodes must be from 1 to {MAX_NODES:,}, not {scenario.nodes}.")
+        if scenario.cpus is not None and not 1 <= scenario.cpus <= MAX_CPUS_PER_NODE:
+            raise UserError(f"--cpus must be from 1 to {MAX_CPUS_PER_NODE:,}, not {scenario.cpus}.")
+        if scenario.unlimited and (scenario.nodes or scenario.cpus):
+            raise UserError("--unlimited goes with neither --nodes nor --cpus.")
+        if scenario.policy is not None:
+            load_policy(scenario.policy)
+        speedups = {}
+        for name, factor in scenario.speedups.items():
+            if not MIN_SPEEDUP <= factor <= MAX_SPEEDUP:
+                raise UserError(
+                    f"the speed-up of {name!r} must be from {MIN_SPEEDUP:g} to {MAX_SPEEDUP:g}, not {factor}."
+                )
+            speedups[self._function_named(name)] = factor
+        return replace(
+            scenario,
+            policy=scenario.policy or self._manifest.policy or "fifo",
+            speedups=speedups,
+            history=self._manifest.policy is not None if scenario.history is None else scenario.history,
+        )
+
+    def _function_named(self, name: str) -> str:
+        """A name may leave out its module or class, or add a module, where that is not ambiguous."""
+        known = sorted({task.function for task in self._ran})
+        if name in known:
+            return name
+        matches = [each for each in known if each.endswith(f".{name}") or name.endswith(f".{each}")]
+        if len(matches) == 1:
+            return matches[0]
+        choices = matches or difflib.get_close_matches(name, known, 5) or known[:10]
+        problem = "several functions are" if matches else "no function of this run is"
+        raise UserError(f"{problem} named {name!r}. Did you mean {', '.join(map(repr, choices))}?")
+
+    def _cluster_of(self, scenario: Scenario) -> Cluster:
+        if scenario.unlimited:
+            return self._cluster.unlimited()
+        if scenario.nodes and not scenario.cpus and self._cluster.nodes[0].name == NO_NODE:
+            return self._cluster.resized(scenario.nodes, self._largest_request)
+        return self._cluster.resized(scenario.nodes, scenario.cpus)
+
+    def _costs_of(self, scenario: Scenario) -> Costs:
+        return Costs() if scenario.zero_overhead else self._costs
+
+    def _simulate(self, scenario: Scenario, cluster: Cluster, progress: Progress | None) -> Simulation:
+        scheduler = None
+        if not scenario.unlimited and scenario.policy is not None:
+            estimator = Estimator()
+            for task in self._ran if scenario.history else ():
+                if task.succeeded and task.actor is None:
+                    measures = (task.run_ns, task.output_bytes, task.peak_memory_bytes)
+                    estimator.observe(task.function, task.fingerprint, *measures)
+            scheduler = Scheduler(load_policy(scenario.policy), estimator, policy_name=scenario.policy)
+        is_ray = "ray" in self._manifest.engines
+        costs = self._costs_of(scenario)
+        simulation = Simulation(self._workload, cluster, costs, scenario.speedups, scheduler, is_ray=is_ray)
+        simulation.run(progress)
+        return simulation
+
+
+def _tidy(amount: float) -> float:
+    return int(amount) if amount == int(amount) else amount
