@@ -140,3 +140,20 @@ def test_classic_choices_go_round_and_survive_a_refresh():
     chooser.remove(0)
     chooser.add(0, {"CPU": 1})
     assert [chooser.choose({}), chooser.choose({"CPU": 1}), chooser.choose({"CPU": 2})] == [1, 2, None]
+
+
+def test_a_classic_choice_is_the_least_given_of_those_that_fit():
+    chance, chooser = random.Random(0), NodeChooser(load_policy())
+    memory, given = {}, dict.fromkeys(range(200), 0)
+    for step in range(1500):
+        node = step % 200
+        memory[node] = chance.randint(1, 1000)
+        chooser.add(node, {"memory": memory[node]})
+        wanted = chance.randint(1, 1100)
+        fitting = [node for node, amount in memory.items() if amount >= wanted]
+        chosen = chooser.choose({"memory": wanted})
+        if fitting:
+            assert chosen in fitting and given[chosen] == min(given[node] for node in fitting)
+            given[chosen] += 1
+        else:
+            assert chosen is None

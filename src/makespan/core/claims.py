@@ -43,7 +43,7 @@ class Claims:
     def next_task(self, line: Line) -> Task:
         """The first in order, or now and then the one that has waited longest."""
         first = line.head()[4]
-        if line.picks_since_aged < _PASSES_TO_AGE:
+        if line.picks_since_aged < _PASSES_TO_AGE or self._ledger.now_ns - line.aged_ns < self._ageing_ns:
             return first
         oldest = line.oldest()
         if oldest is first:

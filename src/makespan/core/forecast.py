@@ -105,7 +105,9 @@ class Forecast:
         habit.mean_ns += (run_ns - habit.mean_ns) // min(habit.measured, 64)
         if run_ns > habit.longest_ns:
             habit.longest_ns = run_ns
-        if not habit.typical_ns <= 2 * habit.mean_ns <= 4 * habit.typical_ns:
+        # A new estimate for a job's only function would sort a long queue into the order that it has.
+        is_worth_sorting = len(job.habits) > 1 or len(job.tasks) <= _STEPS_PER_ROUND
+        if is_worth_sorting and not habit.typical_ns <= 2 * habit.mean_ns <= 4 * habit.typical_ns:
             if max(habit.typical_ns, habit.mean_ns) > SHORT_NS:
                 self._outdated[job] = None
             habit.typical_ns = habit.mean_ns
@@ -186,12 +188,13 @@ class Forecast:
             return
         job, dependents = task.client.job, task.dependents or ()
         self._steps -= len(dependents)
+        before = (task.estimate_ns, task.rank_ns)
         task.estimate_ns = _estimate_ns(task, job, self.call_ns(task))
         task.rank_ns = task.estimate_ns + max((other.rank_ns for other in dependents), default=0)
         shape = with_learned_memory(job.cluster, task.line.shape, task.habit)
         if shape is not task.line.shape:
             self._ledger.reshape(task, shape)
-        elif task.state == READY:
+        elif task.state == READY and before != (task.estimate_ns, task.rank_ns):
             self._ledger.sort_in(task)
 
 

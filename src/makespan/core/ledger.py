@@ -71,7 +71,7 @@ class Ledger:
         task.since_ns = self.now_ns
         if not line.ready:
             line.member.job.cluster.waiting[line] = None
-            line.served_ns = self.now_ns
+            line.served_ns = line.aged_ns = self.now_ns
             line.served_pick = line.member.queue.picks
             line.owed = True
             line.reason = ""

@@ -272,6 +272,11 @@ class NodeTable:
             for child in range(2 * index + 1, min(2 * index + 3, len(heap))):
                 heapq.heappush(frontier, (heap[child], child))
 
+    def entry_of(self, node: Node) -> NodeEntry:
+        if node.entry is None:
+            node.entry = (bool(node.devices), self._node_key(node), node.stamp, node)
+        return node.entry
+
     def _catch_up(self, shape: Shape) -> None:
         heap, seen_stamp = shape.heap, shape.seen_stamp
         changed: Iterable[Node] = reversed(self._by_change)
@@ -281,9 +286,7 @@ class NodeTable:
             if node.stamp <= seen_stamp:
                 break
             if shape.fits(node):
-                if node.entry is None:
-                    node.entry = (bool(node.devices), self._node_key(node), node.stamp, node)
-                heapq.heappush(heap, node.entry)
+                heapq.heappush(heap, self.entry_of(node))
         shape.seen_stamp = self._stamp
         if len(heap) > 2 * len(self.by_id) + 16:
             heap[:] = [entry for entry in heap if entry[3].entry is entry]

@@ -59,4 +59,15 @@ PLACE_REASONS: dict[str, str] = {
     Place.OVERRULED.value: "The policy failed or named an impossible node, so the first with room was taken.",
     Place.ENGINE.value: "The service chose when it started, and the engine where.",
     Place.FITS_NO_NODE.value: "It fitted no node, so it went to the engine, which may add one.",
+    # An adapter's own words, for tasks whose node the engine chose.
+    "observe": "The run was only observed.",
+    "no-service": "The service could not be reached.",
+    "escaped": "Its result's reference left the process or was asked for its id, so it could not be held.",
+    "own-placement": "The program chose its placement.",
+    "placement-group": "It ran in a placement group.",
+    "detached": "It outlives its job.",
+    "job-ended": "Its job was ending, so it could be held no longer.",
+    "worker-exits": "The worker that held it was about to exit.",
+    "worker-without-package": "A worker could not import makespan.",
+    "adapter-failed": "The adapter failed and left the task to the engine.",
 }

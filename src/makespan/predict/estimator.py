@@ -51,7 +51,8 @@ class Estimator:
     ) -> None:
         if len(function) > MAX_NAME_LENGTH:
             return
-        known = self.functions[function] = self.functions.pop(function, None) or FunctionEstimate()
+        known = self.functions.pop(function) if function in self.functions else FunctionEstimate()
+        self.functions[function] = known
         known.count = min(known.count + 1, _MEAN_SPAN)
         known.mean_ns += (run_ns - known.mean_ns) // known.count
         known.longest_ns = max(run_ns, known.longest_ns - (known.longest_ns >> 9))
