@@ -94,7 +94,7 @@ def _misfit(task: Task) -> _Cause:
 def _why_not_placed(task: Task) -> _Cause:
     line, cluster = task.line, task.client.job.cluster
     shape, queue, reason = line.shape, line.member.queue, line.reason or Wait.RESOURCES
-    if not cluster.nodes.by_id or not cluster.nodes.is_feasible(shape):
+    if not cluster.nodes.is_feasible(shape):
         return _misfit(task)
     if reason == Wait.QUEUE_CAP:
         name, amount = min(

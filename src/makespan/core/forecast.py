@@ -121,7 +121,7 @@ class Forecast:
 
     def _judge(self, job: Job, expected_ns: int, run_ns: int) -> None:
         """Weighs by time, so that a few large errors outweigh many small hits."""
-        low_ns, high_ns = sorted((expected_ns, run_ns))
+        low_ns, high_ns = (expected_ns, run_ns) if expected_ns < run_ns else (run_ns, expected_ns)
         if high_ns > 2 * low_ns + _NOISE_NS:
             job.wrong_ns += high_ns - low_ns
         else:

@@ -56,7 +56,6 @@ class GuardedPolicy:
         self._task_key = _own_method(policy, "task_key")
         self._node_key = _own_method(policy, "node_key")
         self._place = _own_method(policy, "place")
-        self.places = self._place is not None
         # Checking keys costs about as much as the rest of a decision.
         self._checks_keys = not type(policy).__module__.startswith("makespan.policies.")
 

@@ -233,7 +233,9 @@ class NodeTable:
 
     def is_feasible(self, shape: Shape) -> bool:
         if shape.feasible[0] != self.version:
-            feasible = all(self.capacity.get(name, 0) >= amount for name, amount in shape.need)
+            feasible = bool(self.by_id) and all(
+                self.capacity.get(name, 0) >= units for name, units in shape.need
+            )
             if feasible and shape.request.kind != "group":
                 feasible = any(map(shape.could_fit, self.allowed(shape)))
             shape.feasible = (self.version, feasible)

@@ -112,7 +112,7 @@ class Rounds:
         if ledger.now_ns < member.job.gather_until_ns and shape.need and not cluster.asking:
             cluster.wake_at(member.job.gather_until_ns)
             return self._miss(line, Wait.GATHERING.value)
-        if not cluster.nodes.is_feasible(shape) or not cluster.nodes.by_id:
+        if not cluster.nodes.is_feasible(shape):
             return self._serve_misfit(line, task)
         if member.queue.cap:
             if self._claims.is_capped(line, task):
