@@ -38,7 +38,12 @@ def default_address(server, monkeypatch):
 @pytest.fixture
 def busy(server, clients):  # noqa: F811
     job = clients.job(server.endpoint, "job-1", name="[red]\x1b[2J.py", queue="etl")
-    job.send(NodeUp("node-1", {"CPU": 4, "GPU": 1, "memory": 2**31}, host="10.0.0.1"), task("first"))
+    job.send(
+        NodeUp(
+            "node-1", {"CPU": 4, "GPU": 1, "TPU": 2, "memory": 2**31, "node:10.0.0.1": 1}, host="10.0.0.1"
+        ),
+        task("first"),
+    )
     job.placed(1)
     job.send(task("capped", function="load"), task("later", deps=("first",)))
     job.send(TaskSubmitted("wide", "train", {"GPU": 2}))
@@ -49,7 +54,8 @@ def busy(server, clients):  # noqa: F811
 def test_status_shows_nodes_queues_and_jobs(busy):
     text = run(status)
     rows = [" ".join(line.split()) for line in text.splitlines()]
-    assert "node-1 10.0.0.1 1 3 CPU, 1 GPU, 2.0 GiB memory 4 CPU, 1 GPU, 2.0 GiB memory" in rows
+    others = "1 GPU, 2 TPU, 2.0 GiB memory"
+    assert f"node-1 10.0.0.1 1 3 CPU, {others} 4 CPU, {others}" in rows
     assert any(row.startswith("etl 3 25%") and row.endswith("1 CPU 1 CPU") for row in rows)
     assert "[red]" in text
     assert "\x1b" not in text

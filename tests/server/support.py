@@ -31,11 +31,11 @@ def wait_until(condition, timeout_s=PATIENCE_S):
 class Server:
     """Runs in `folder`, which is also its MAKESPAN_HOME. `start` after `kill` takes the same port."""
 
-    def __init__(self, folder, *arguments, config=None, env=None, token="", prefix=()):
+    def __init__(self, folder, *arguments, config=None, env=None, token=""):
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
         self.endpoint = Endpoint("127.0.0.1", 0, token)
-        self._command = [*prefix, sys.executable, "-m", "makespan", "serve", *arguments]
+        self._command = [sys.executable, "-m", "makespan", "serve", *arguments]
         self._env = {**os.environ, "MAKESPAN_HOME": str(folder), **(env or {})}
         if config is not None:
             (folder / "service.toml").write_text(config)
@@ -174,13 +174,13 @@ def read_until_closed(connection):
     return bytes(received)
 
 
-def make_certificate(folder):
-    """A self-signed certificate for loopback. Returns the config's [tls] table and the certificate's text."""
+def make_certificate(folder, address="127.0.0.1"):
+    """A self-signed one. Returns the config's [tls] table and the certificate's text."""
     folder.mkdir(parents=True, exist_ok=True)
     command = (
         "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=makespan"
     )
-    options = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", "key.pem", "-out", "certificate.pem"]
+    options = ["-addext", f"subjectAltName=IP:{address}", "-keyout", "key.pem", "-out", "certificate.pem"]
     subprocess.run([*command.split(), *options], cwd=folder, check=True, capture_output=True)
     return '[tls]\ncertificate = "certificate.pem"\nkey = "key.pem"\n', (
         folder / "certificate.pem"

@@ -4,7 +4,7 @@ from collections import Counter
 
 from makespan.protocol import classic
 from makespan.protocol.framing import frame
-from tests.server.support import Server, read_until_closed
+from tests.server.support import Server, node, read_until_closed, task
 
 YES = bytes.fromhex("0100000000000000 00")
 NO = bytes.fromhex("0100000000000000 01")
@@ -43,9 +43,9 @@ def test_equal_nodes_get_equal_numbers_although_each_is_refreshed(server, client
     client = clients.classic(server.endpoint)
     given = Counter()
     for _ in range(40):
-        for node in range(4):
-            client.remove(node)
-            client.add(node, CPU=2)
+        for number in range(4):
+            client.remove(number)
+            client.add(number, CPU=2)
         given[client.schedule(CPU=1)] += 1
     assert given == dict.fromkeys(range(4), 10)
 
@@ -104,10 +104,14 @@ def test_the_operators_policy_chooses(tmp_path, clients):
         assert "no GPUs, please" in server.log("scheduler_report")[0]["text"]
 
 
-def test_it_can_be_turned_off(tmp_path, clients):
-    with Server(tmp_path, "--no-classic", config="limits.hello_timeout_s = 1") as server:
+def test_with_it_off_a_silent_stranger_is_closed_but_a_silent_job_is_not(tmp_path, clients):
+    config = "limits = { hello_timeout_s = 2.5, unreachable_after_s = 2 }"
+    with Server(tmp_path, "--no-classic", config=config) as server:
+        holding_the_gil = clients.job(server.endpoint)
         silent = clients.raw(server.endpoint)
         client = clients.raw(server.endpoint)
         client.sendall(classic.encode(classic.AddNode(1, {})))
         assert read_until_closed(client) == NO
-        assert b"no whole message came within 1 s" in read_until_closed(silent)
+        assert b"no whole message came within 2.5 s" in read_until_closed(silent)
+        holding_the_gil.send(node("n"), task("t"))
+        assert holding_the_gil.placed(1) == {"t": "n"}

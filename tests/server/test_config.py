@@ -63,6 +63,7 @@ def test_a_file_reads_alike_however_it_was_saved(tmp_path, encoding, newline):
         ("tokens.a.secret_file = 'gone'", "tokens.a.secret_file: there is no file"),
         ("[tls]", "tls.certificate: this key is missing"),
         ("\nport = ", "is not valid TOML: Invalid value"),
+        ("port =\xa01", "It has no-break spaces"),
         pytest.param("a = " + "[" * 5000, "is not valid TOML", id="deep"),
         pytest.param("#" * 2**21, "larger than 1 MiB", id="large"),
     ],

@@ -87,10 +87,7 @@ def test_a_classic_client_that_never_reads_is_no_longer_read(strict, clients):
     process = psutil.Process(strict.process.pid)
     before_bytes = process.memory_info().rss
     with socket.socket() as connection:
-        # Small segments keep the kernels' buffers small, so that they fill soon.
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 536)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         connection.connect((strict.endpoint.host, strict.endpoint.port))
         connection.settimeout(1)
         with pytest.raises(TimeoutError):  # and not cut off, as it would be past max_unread_bytes

@@ -1,5 +1,6 @@
 """`makespan status`"""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import click
@@ -12,7 +13,8 @@ from makespan.model.errors import UserError
 from makespan.model.status import ClusterStatus, NodeStatus
 
 _SHOWN_NODES = 40
-_MAIN_RESOURCES = ("CPU", "GPU", "memory")
+# Ray gives every node some of these for its own use.
+_INTERNAL_RESOURCE = re.compile(r"^node:|^object_store_memory$|_group_")
 _ID_CHARACTERS = 16
 
 
@@ -45,7 +47,7 @@ def command(server: str | None, run: str | None, all_nodes: bool, as_json: bool)
 
 def _describe(cluster: ClusterStatus, max_nodes: int) -> Iterator[str]:
     yield ""
-    yield f"Cluster {cluster.cluster}: {_amounts(cluster.total, _MAIN_RESOURCES)}"
+    yield f"Cluster {cluster.cluster}: {_amounts(cluster.total)}"
     yield from _table(
         ["NODE", "HOST", "TASKS", "FREE", "TOTAL", "NOTE"],
         [
@@ -53,8 +55,8 @@ def _describe(cluster: ClusterStatus, max_nodes: int) -> Iterator[str]:
                 node.node[:_ID_CHARACTERS] if len(node.node) > 2 * _ID_CHARACTERS else node.node,
                 node.host,
                 node.tasks,
-                _amounts({name: node.free.get(name, 0) for name in node.total}, _MAIN_RESOURCES),
-                _amounts(node.total, _MAIN_RESOURCES),
+                _amounts({name: node.free.get(name, 0) for name in node.total}),
+                _amounts(node.total),
                 "; ".join(_notes(node)),
             ]
             for node in cluster.nodes[:max_nodes]
@@ -98,13 +100,13 @@ def _notes(node: NodeStatus) -> Iterator[str]:
         yield f"reserved for {node.reserved_for}"
 
 
-def _amounts(resources: Mapping[str, float], only: Sequence[str] | None = None) -> str:
+def _amounts(resources: Mapping[str, float]) -> str:
     parts = [
         f"{resources[name] / 2**30:,.1f} GiB {name}"
         if name.endswith("memory")
         else f"{resources[name]:g} {name}"
-        for name in only or resources
-        if name in resources
+        for name in sorted(resources)
+        if not _INTERNAL_RESOURCE.search(name)
     ]
     return ", ".join(parts) or "-"
 

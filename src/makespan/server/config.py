@@ -73,14 +73,17 @@ class _Mistake(Exception):
 
 
 def read_config(path: Path) -> Config:
+    text = ""
     try:
-        return _config(tomllib.loads(_read_text(path)), path.absolute().parent)
+        text = _read_text(path)
+        return _config(tomllib.loads(text), path.absolute().parent)
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from error
     except _Mistake as error:
         raise UserError(f"{path}: {error}.") from error
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid TOML: {error}.") from error
+        hint = " It has no-break spaces, as pasted text may: retype them." if "\xa0" in text else ""
+        raise UserError(f"{path} is not valid TOML: {error}.{hint}") from error
 
 
 def _read_text(path: Path) -> str:

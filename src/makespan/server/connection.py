@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from makespan.server.service import Client, Service
 
 MAX_DECISIONS_PER_FRAME = 5_000
-# After a read this large, the other connections and a round of decisions go first.
+_TURN_S = 0.02
+# The loop would otherwise go on reading from the same socket.
 _LARGE_READ_BYTES = 32 << 10
 # A client's ping may be stuck behind its own backlog, so it hears from us this often while we work on that.
 _REASSURE_S = 0.5
@@ -44,6 +45,8 @@ class Connection(asyncio.Protocol):
         self._storing: asyncio.Future[native.Reply] | None = None
         self._wrote_s = 0.0
         self._backed_up = False
+        self._turn_planned = False
+        self._reading = True
         self._closed = False
 
     @property
@@ -74,14 +77,12 @@ class Connection(asyncio.Protocol):
         self.close(str(exc) if exc else "")
 
     def pause_writing(self) -> None:
-        # A classic client waits for each reply. Ours may send for long before it reads, so it gets a limit.
         self._backed_up = True
-        if self._classic is not None and self._transport is not None:
-            self._transport.pause_reading()
+        self._adjust_reading()
 
     def resume_writing(self) -> None:
         self._backed_up = False
-        self._resume_reading()
+        self._adjust_reading()
 
     def data_received(self, data: bytes) -> None:
         if self._closed:
@@ -89,21 +90,10 @@ class Connection(asyncio.Protocol):
         self._service.counts.received_bytes += len(data)
         if self in self._service.strangers and not self._parser.buffered_bytes:
             self.waiting_since_s = self._loop.time()
-        try:
-            for payload in self._parser.feed(data):
-                self._handle(payload)
-                if self._closed:
-                    return
-        except ProtocolError as error:
-            self.refuse(str(error))
-        except Exception as error:
-            self._service.log("error", "message_failed", peer=self.peer, exc_info=error)
-            self.refuse(f"the service could not handle a message: {error!r}")
-        if len(data) >= _LARGE_READ_BYTES and self._transport is not None and not self._closed:
-            if self._client is not None and time.monotonic() - self._wrote_s > _REASSURE_S:
-                self._write(_PONG)
-            self._transport.pause_reading()
-            self._loop.call_soon(self._resume_reading)
+        if self._turn_planned:  # TLS may still hand over what it had decrypted
+            self._parser.feed(data)
+        else:
+            self._take_turn(data)
 
     def send_decisions(self, decisions: list[Decision]) -> None:
         for start in range(0, len(decisions), MAX_DECISIONS_PER_FRAME):
@@ -140,10 +130,38 @@ class Connection(asyncio.Protocol):
                 transport.close()
             self._loop.call_later(_LINGER_S, transport.abort)
 
-    def _resume_reading(self) -> None:
-        transport = self._transport
-        if transport is not None and not transport.is_closing() and not (self._backed_up and self._classic):
-            transport.resume_reading()
+    def _take_turn(self, data: bytes = b"") -> None:
+        """Handle whole frames for a short while. Then other connections and a round go first."""
+        self._turn_planned = False
+        end_s = time.monotonic() + _TURN_S
+        yields = len(data) >= _LARGE_READ_BYTES
+        try:
+            for payload in self._parser.feed(data):
+                self._handle(payload)
+                if self._closed or time.monotonic() > end_s:
+                    yields = True
+                    break
+        except ProtocolError as error:
+            self.refuse(str(error))
+        except Exception as error:
+            self._service.log("error", "message_failed", peer=self.peer, exc_info=error)
+            self.refuse(f"the service could not handle a message: {error!r}")
+        if yields and not self._closed:
+            if self._client is not None and time.monotonic() - self._wrote_s > _REASSURE_S:
+                self._write(_PONG)
+            self._turn_planned = True
+            self._loop.call_soon(self._take_turn)
+        self._adjust_reading()
+
+    def _adjust_reading(self) -> None:
+        # A classic client waits for each reply. Ours may send for long before it reads, so it gets a limit.
+        reading = not (self._turn_planned or (self._backed_up and self._classic is not None))
+        if reading != self._reading and self._transport is not None and not self._transport.is_closing():
+            self._reading = reading
+            if reading:
+                self._transport.resume_reading()
+            else:
+                self._transport.pause_reading()
 
     def _write(self, data: bytes) -> None:
         if self._transport is None or self._closed or self._transport.is_closing():

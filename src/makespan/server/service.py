@@ -37,6 +37,7 @@ class Counts:
     """Totals since the start, beside the core's."""
 
     received_bytes: int = 0
+    batches: int = 0
     refusals: int = 0
     classic_requests: int = 0
     runs_kept: int = 0
@@ -145,6 +146,7 @@ class Service:
         return authenticate(self._grants_by_token, token)
 
     def handle(self, client: Client, events: list[Event]) -> None:
+        self.counts.batches += 1
         for text in client.job.grant.confine(events, client.job.priority):
             if text not in client.notices:
                 client.notices.add(text)
@@ -197,11 +199,9 @@ class Service:
     async def close(self) -> None:
         """Take in what has already arrived, which holds a job's last measurements, and save history."""
         give_up_s = self._loop.time() + _SETTLE_S
-        received_bytes = -1
-        while (
-            self._clients and received_bytes != self.counts.received_bytes and self._loop.time() < give_up_s
-        ):
-            received_bytes = self.counts.received_bytes
+        batches = -1
+        while self._clients and batches != self.counts.batches and self._loop.time() < give_up_s:
+            batches = self.counts.batches
             await asyncio.sleep(0.002)
         self._drop_clients("the service is stopping")
         for connection in list(self.connections):
