@@ -14,7 +14,7 @@ from makespan.model.errors import UserError
 from makespan.trace.run import open_run
 from makespan.trace.writer import write_run
 from tests.formats.receiver import spans_of_json
-from tests.formats.samples import diamond, ms, small_run
+from tests.formats.samples import diamond, ms, small_run, workflow
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +54,15 @@ def test_chrome_slices_nest_and_arrows_bind_to_their_tasks(folder, tmp_path):
     arrows = {tuple(each["name"] for each in ends[arrow, "s"] + ends[arrow, "f"]) for arrow, _ in ends}
     assert arrows == {("load", "parent"), ("load", "flaky")}
     assert [event["ph"] for event in events if event["name"] == "overlapping"] == ["b", "e"]
+
+
+def test_arrows_lead_forward_from_tasks_that_took_no_time(tmp_path):
+    document = workflow({"a": 0, "b": 0, "c": 0, "d": 1, "e": 1}, {"c": ["b"], "d": ["c"], "e": ["c"]})
+    (tmp_path / "w.json").write_text(json.dumps(document))
+    path = exported(import_run([tmp_path / "w.json"]), "chrome", tmp_path / "t.json")
+    events = json.loads(path.read_text())["traceEvents"]
+    times = {(event["id"], event["ph"]): event["ts"] for event in events if event["ph"] in "sf"}
+    assert len(times) == 6 and all(times[arrow, "s"] < times[arrow, "f"] for arrow, _ in times)
 
 
 def test_otlp_json_parses_as_the_official_message_with_parents_and_links(folder, tmp_path):

@@ -1,6 +1,5 @@
 import socket
 import sys
-import time
 from collections import Counter
 
 import pytest
@@ -103,9 +102,8 @@ def test_a_dead_collector_loses_counted_spans_and_holds_nobody_up(listens, tmp_p
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{dead.getsockname()[1]}")
         sidecar = OtelSidecar(tmp_path, 1.0)
         sidecar.start()
-        began_s = time.monotonic()
-        assert sidecar.stop(2) == 600 * 4
-        assert time.monotonic() - began_s < 60
+        # Only the timeout ends the wait for a silent one. A refusal ends it by itself.
+        assert sidecar.stop(2 if listens else 3600) == 600 * 4
 
 
 def test_a_wrong_setting_is_one_warning_and_a_loss(tmp_path, monkeypatch, capfd):

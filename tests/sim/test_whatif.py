@@ -58,6 +58,20 @@ def test_a_wait_loop_takes_whichever_result_comes_first():
     assert makespan_s(predictor, cpus=2) == 4
 
 
+def test_a_result_that_a_wait_passed_over_does_not_satisfy_it():
+    recording = Recording(cpus=2)
+    recording.task("slow", 0, 0, 5)
+    recording.task("aside", 0, 0, 1)
+    recording.wait("wait", 0, 5, "slow")
+    recording.task("next", 5, 5, 7)
+    recording.wait("wait", 5, 5, "aside")
+    assert makespan_s(recording.predictor()) == 7
+
+
+def test_the_cost_of_a_prediction_does_not_grow_with_simulated_time():
+    assert makespan_s(serial(3, seconds=10**8).predictor(), policy="critical-path") == about(3 * 10**8)
+
+
 def test_polling_that_returned_nothing_is_not_the_drivers_own_time():
     recording = serial(4)
     for second in range(3):

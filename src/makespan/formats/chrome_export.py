@@ -17,14 +17,22 @@ _MIN_PHASE_NS = 100_000
 _DRIVER_PID = 1
 
 _NUMBERED = "(SELECT *, row_number() OVER (ORDER BY idx, attempt) - 1 AS number FROM attempts)"
+_ARROWS = f"""
+WITH counted AS (SELECT idx, number FROM {_NUMBERED} JOIN tasks USING (idx, attempt))
+SELECT producer.number AS source, consumer.number AS target
+FROM deps d JOIN counted consumer USING (idx) JOIN counted producer ON producer.idx = d.dep_idx
+ORDER BY target, source
+"""
 _ATTEMPTS = f"""
 SELECT a.number, a.node, a.slot, a.received_ns, a.end_ns, coalesce(a.start_ns, a.received_ns) AS start_ns,
-    coalesce(a.finish_ns, a.end_ns) AS finish_ns, t.function, t.kind,
+    coalesce(a.finish_ns, a.end_ns) AS finish_ns, t.function, t.kind, sources,
     {{task: a.task, attempt: a.attempt, outcome: a.outcome, error: a.error, parent: t.parent, actor: t.actor,
     worker: a.worker, cpu_ns: a.cpu_ns, peak_memory_bytes: a.peak_memory_bytes, input_bytes: a.input_bytes,
     output_bytes: a.output_bytes, wait_inputs_ns: t.wait_inputs_ns, wait_scheduler_ns: t.wait_scheduler_ns,
     wait_reason: t.wait_reason}} AS facts
-FROM {_NUMBERED} a JOIN tasks t USING (idx) ORDER BY a.received_ns, a.end_ns, a.number
+FROM {_NUMBERED} a JOIN tasks t USING (idx)
+LEFT JOIN (SELECT target, list(source) AS sources FROM ({_ARROWS}) GROUP BY target) ON target = a.number
+ORDER BY a.received_ns, a.end_ns, a.number
 """
 _SPANS = f"""
 SELECT a.number, s.process, s.kind, s.name, s.start_ns, s.finish_ns, s.attributes, s.size_bytes
@@ -32,12 +40,6 @@ FROM spans s LEFT JOIN {_NUMBERED} a
     ON a.idx = s.idx AND a.process = s.process AND s.start_ns BETWEEN a.received_ns AND a.end_ns
 QUALIFY row_number() OVER (PARTITION BY s.span ORDER BY a.number) = 1
 ORDER BY a.number, s.process, s.start_ns, s.finish_ns DESC
-"""
-_ARROWS = f"""
-WITH counted AS (SELECT idx, number FROM {_NUMBERED} JOIN tasks USING (idx, attempt))
-SELECT producer.number AS source, consumer.number AS target
-FROM deps d JOIN counted consumer USING (idx) JOIN counted producer ON producer.idx = d.dep_idx
-ORDER BY target, source
 """
 
 
@@ -73,7 +75,9 @@ class _Trace:
                 tid = lanes[pid, row["slot"]] = next(self._tids)
                 yield _label("thread_name", pid, tid, f"slot {row['slot']}")
             received = max(self._tick(row["received_ns"]), free_from.get(tid, 0))
-            start = max(self._tick(row["start_ns"]), received)
+            # An arrow must lead forward in time, also from a task that took none.
+            after_inputs = int(self._places[row["sources"], 2].max()) + 1 if row["sources"] else 0
+            start = max(self._tick(row["start_ns"]), received, after_inputs)
             finish = max(self._tick(row["finish_ns"]), start + 3)  # room for an arrow's end
             free_from[tid] = end = max(self._tick(row["end_ns"]), finish)
             self._places[row["number"]] = pid, tid, start, finish

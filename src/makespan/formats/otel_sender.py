@@ -28,6 +28,8 @@ from makespan.formats.otel_spans import OtelSpan
 from makespan.model.errors import UserError, warn_once
 
 _ORPHANED_TIMEOUT_S = 10.0
+# How long the end of the program waits for an exporter that is failing: enough for one retry.
+_PATIENCE_S = 1.5
 _PROTOCOLS = {"grpc": "otlp_proto_grpc", "http/protobuf": "otlp_proto_http", "http/json": "otlp_json_http"}
 
 
@@ -80,6 +82,8 @@ class _Sidecar:
     def __init__(self, run_folder: Path, run_id: str, rate: float, exporters: Sequence[SpanExporter]) -> None:
         self._follower_arguments = (run_folder, run_id, rate)
         self._exporters = exporters
+        self._problems = _Problems()
+        logging.basicConfig(level=logging.WARNING, handlers=[self._problems])
         self._sdk = _SdkSpans(run_id)
         self._batches: queue.Queue[list[OtelSpan]] = queue.Queue(maxsize=2)
         self._made = self._delivered = 0
@@ -95,7 +99,9 @@ class _Sidecar:
         deadline_s = float(sys.stdin.readline() or time.time() + _ORPHANED_TIMEOUT_S)
         self._ending.set()
         # The last fifth of the time is for counting what is left.
-        sender.join(max(deadline_s - time.time(), 0) * 0.8)
+        give_up_s = deadline_s - max(deadline_s - time.time(), 0) / 5
+        while sender.is_alive() and time.time() < give_up_s and not self._problems.last(_PATIENCE_S):
+            sender.join(0.05)
         self._given_up.set()
         reader.join(max(deadline_s - time.time(), 0))
         if self._read.is_set():
@@ -138,6 +144,7 @@ class _Sidecar:
             spans = self._sdk.convert(batch)
             taken = [_export(exporter, spans) for exporter in self._exporters]
             if all(taken):
+                self._problems.since_s = None
                 self._delivered += len(batch)
                 self._report(f"delivered {self._delivered}")
             elif self._ending.is_set():
@@ -148,8 +155,17 @@ class _Sidecar:
             os.write(self._reports, f"{line}\n".encode())
 
 
-class _FirstProblemOnly(logging.Handler):
+class _Problems(logging.Handler):
+    """Exporters retry inside one call, so only their log tells that they fail. Its first line is shown."""
+
+    since_s: float | None = None
+
+    def last(self, seconds: float) -> bool:
+        return (since_s := self.since_s) is not None and time.monotonic() - since_s > seconds
+
     def emit(self, record: logging.LogRecord) -> None:
+        if self.since_s is None and record.name.startswith("opentelemetry.exporter"):
+            self.since_s = time.monotonic()
         warn_once("otel", f"OpenTelemetry: {record.getMessage()} (The job is not affected.)")
 
 
@@ -185,7 +201,6 @@ def _exporter(name: str) -> SpanExporter:
 
 
 def main(run_folder: str, run_id: str, sampling_rate: str, *exporter_names: str) -> None:
-    logging.basicConfig(level=logging.WARNING, handlers=[_FirstProblemOnly()])
     try:
         exporters = [_exporter(name) for name in exporter_names]
     except Exception as error:

@@ -32,7 +32,7 @@ class _Owner:
     task: int | None = None
     speedup: float = 1.0
     position: int = 0
-    # Results that its get still lacks. A wait counts instead: any that it ever waits for will do.
+    # Results that its get still lacks. A wait counts instead: any of its candidates will do.
     missing: int = 0
     spare: int = 0
     waits: bool = False
@@ -102,7 +102,7 @@ class Simulation:
     def run(self, progress: Progress | None = None) -> None:
         clock, service = self._clock, self.service
         for script in self._workload.drivers:
-            self._follow(_Owner(script))
+            self._plan_step(_Owner(script), 0)
         moments = busy_ns = 0
         while self._tasks_left:
             if progress and moments % _MOMENTS_PER_PROGRESS == 0:
@@ -122,15 +122,6 @@ class Simulation:
                 service.decide(clock.now_ns, self._on_decision)
 
     # Scripts
-
-    def _follow(self, owner: _Owner) -> None:
-        for step in owner.script.steps:
-            for result in step.results if step.action is Action.WAIT else ():
-                if self._done[result]:
-                    owner.spare += 1
-                else:
-                    self._waiters[result].append(owner)
-        self._plan_step(owner, 0)
 
     def _plan_step(self, owner: _Owner, delay_ns: int) -> None:
         steps = owner.script.steps
@@ -156,6 +147,11 @@ class Simulation:
         elif step.action is Action.YIELD:
             self._publish(step.results[0])
         elif step.action is Action.WAIT:
+            for result in step.candidates:
+                if self._done[result]:
+                    owner.spare += 1
+                else:
+                    self._waiters[result].append(owner)
             owner.spare -= len(step.results)
             owner.waits = owner.spare < 0
         else:
@@ -260,7 +256,7 @@ class Simulation:
         speedup = self._speedups.get(task.function, 1)
         self.start_ns[index] = self._clock.now_ns
         if task.script is not None:
-            self._follow(_Owner(task.script, index, speedup))
+            self._plan_step(_Owner(task.script, index, speedup), 0)
         else:
             self.run_ns[index] = round((task.finish_ns - (task.start_ns or 0)) / speedup)
             self._clock.after(self.run_ns[index], self._finish, index)

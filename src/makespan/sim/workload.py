@@ -16,6 +16,8 @@ from makespan.trace.run import Run
 
 # An adapter reports a burst of submissions whole.
 _BURST_GAP_NS, _MAX_BURST_NS = 2_000_000, 15_000_000
+# Results that finish closer together than this may be seen in either order.
+_REORDERING_NS = 50_000_000
 
 
 class Action(IntEnum):
@@ -35,6 +37,8 @@ class Step(msgspec.Struct, gc=False):
     results: list[int]
     # For a get or wait, how long it took once its results existed.
     latency_ns: int = 0
+    # For a wait: the results that may satisfy it, and the waits after it, besides those of earlier waits.
+    candidates: list[int] = []
 
 
 class Script(msgspec.Struct, gc=False):
@@ -193,11 +197,35 @@ def _add_waits(run: Run, tasks: list[Task], deeds: defaultdict[_Owner, list[_Dee
     return result_count
 
 
+class _Waits:
+    """A run has what each wait returned, not what it was given, so that is inferred.
+
+    Any result that the owner ever waits for counts, except for waits that blocked while it was there.
+    """
+
+    def __init__(self, tasks: list[Task]) -> None:
+        self.returned: set[int] = set()
+        self._tasks = tasks
+        self._steps: list[Step] = []
+        self._blocked_until_ns = 0
+        self._after_blocked = 0
+
+    def add(self, step: Step, start_ns: int, stored_ns: int) -> None:
+        self._steps.append(step)
+        self.returned.update(step.results)
+        for result in step.results:
+            made_ns = self._tasks[result].finish_ns if result < len(self._tasks) else stored_ns
+            passed_over = made_ns + _REORDERING_NS < self._blocked_until_ns
+            self._steps[self._after_blocked if passed_over else 0].candidates.append(result)
+        if step.results and stored_ns > start_ns:
+            self._blocked_until_ns, self._after_blocked = stored_ns, len(self._steps)
+
+
 def _script(tasks: list[Task], deeds: list[_Deed], first_ns: int, last_ns: int, bursts: bool) -> Script:
     """Threads of one owner are taken as one, in the recorded order."""
     steps: list[Step] = []
     reached_ns = burst_began_ns = first_ns
-    returned: set[int] = set()
+    waits = _Waits(tasks)
     for finish_ns, action, start_ns, results, stored_ns in deeds:
         finish_ns = min(max(finish_ns, reached_ns), last_ns)
         start_ns = min(max(start_ns, reached_ns), finish_ns)
@@ -213,10 +241,10 @@ def _script(tasks: list[Task], deeds: list[_Deed], first_ns: int, last_ns: int, 
             burst_began_ns = start_ns
         elif action is not Action.YIELD:
             # A wait stands for whichever results come next, and so does the get of those that follows it.
-            results = [each for each in results if each not in returned]
-            if action is Action.WAIT:
-                returned.update(results)
+            results = [each for each in results if each not in waits.returned]
         steps.append(Step(gap_ns, action, results, max(finish_ns - max(start_ns, stored_ns), 0)))
+        if action is Action.WAIT:
+            waits.add(steps[-1], start_ns, stored_ns)
     for step in steps:
         if step.action is Action.SUBMIT:
             for each in step.results:
