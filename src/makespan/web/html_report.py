@@ -1,0 +1,141 @@
+"""`makespan report --html`: the page and its data in one file that needs no server and no network."""
+
+import base64
+import contextlib
+import hashlib
+import html
+import os
+import posixpath
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote_plus
+
+import numpy as np
+
+from makespan.analysis.explain import Analysis
+from makespan.model.errors import UserError
+from makespan.sim.whatif import Scenario
+from makespan.trace.run import Run
+from makespan.web import assets, views
+from makespan.web.context import to_json
+from makespan.web.potential import Potential
+from makespan.web.tasks import describe_tasks
+from makespan.web.timeline import Timeline
+
+# These keep the file small enough to send.
+_MAX_DESCRIBED_TASKS = 2_000
+_MAX_EXACT_BARS = 30_000
+_MAX_CELLS = 600_000
+_MAX_BUCKETS = 4096
+_MAX_PREDICTED_TASKS = 5_000
+
+_IMPORT = re.compile(r'(\bfrom\s*)"(\.{1,2}/[\w./-]+\.js)"')
+
+
+def write_html_report(run: Run, path: str | os.PathLike[str]) -> None:
+    text = _document(run.manifest.id, _responses(Analysis(run)))
+    try:
+        Path(path).write_text(text, "utf-8")
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}.") from error
+
+
+def _responses(analysis: Analysis) -> dict[str, Any]:
+    """What the server would answer, by the path under the run."""
+    run = analysis.run
+    responses: dict[str, Any] = {
+        "": views.run_facts(run) | {"live": False},
+        "overview": views.overview(analysis),
+        "functions": views.functions(analysis),
+        "actors": views.actors(run),
+        # QUERIES
+    }
+    timelines = {"timeline": Timeline("actual", views.recorded_timeline(analysis))}
+    if 0 < run.task_count <= _MAX_PREDICTED_TASKS and not run.live:
+        with contextlib.suppress(UserError):  # no task ran
+            potential = Potential(run)
+            timelines["whatif?unlimited=1"] = Timeline(
+                "potential", potential.timeline(Scenario(unlimited=True))
+            )
+            responses["curve"] = potential.curve(Scenario())
+    tasks = describe_tasks(run, _notable_tasks(run, responses, timelines["timeline"]))
+    ids = run.arrays("SELECT task FROM tasks ORDER BY idx")["task"]
+    for path, timeline in timelines.items():
+        responses[path] = timeline.layout
+        under = f"timelines/{timeline.layout['id']}"
+        responses[f"{under}/window"] = _whole_window(timeline, ids)
+        responses |= {
+            f"{under}/links?id={_as_in_a_query(task['task'])}": timeline.links(task) for task in tasks
+        }
+    return responses | {f"task?id={_as_in_a_query(task['task'])}": task for task in tasks}
+
+
+def _as_in_a_query(text: str) -> str:
+    """Exactly as the browser's URLSearchParams writes it."""
+    return quote_plus(text, safe="*").replace("~", "%7E")
+
+
+def _notable_tasks(run: Run, responses: dict[str, Any], timeline: Timeline) -> list[int]:
+    """Those that the pages link to, then failures and the critical path, then the longest."""
+    overview = responses["overview"]
+    linked = [row["task"] for row in (*overview["findings"], *overview["path"]["steps"]) if row["task"]]
+    linked += [each["longest"] for row in responses["functions"]["functions"][:20] for each in row["filled"]]
+    columns = run.arrays(
+        """SELECT coalesce(task IN (SELECT unnest(?::VARCHAR[])), false) AS linked,
+        outcome IS NOT DISTINCT FROM 'failed' AS failed, coalesce(run_ns, 0) AS run_ns
+        FROM tasks ORDER BY idx""",
+        [linked],
+    )
+    order = np.lexsort((columns["run_ns"], columns["failed"] | timeline.critical, columns["linked"]))
+    numbers: list[int] = order[::-1][:_MAX_DESCRIBED_TASKS].tolist()
+    return numbers
+
+
+def _whole_window(timeline: Timeline, ids: np.ndarray) -> dict[str, Any]:
+    every_bar = timeline.place_count <= _MAX_EXACT_BARS
+    rows = timeline.series_count * 2 + (0 if every_bar else timeline.lane_count)
+    buckets = int(np.clip(_MAX_CELLS // max(1, rows), 16, _MAX_BUCKETS))
+    edges_s = np.linspace(0, max(timeline.layout["duration_s"], 1e-6), buckets + 1)
+    lanes, series = range(timeline.lane_count), range(timeline.series_count)
+    window, tasks = timeline.window(edges_s, lanes, series, every_bar=every_bar)
+    return window | {"tasks": [None if task < 0 else ids[task] for task in tasks.tolist()]}
+
+
+def _module_url(name: str) -> str:
+    """A `data:` module cannot import by a relative path, so its imports go through the import map."""
+
+    def by_name(match: re.Match[str]) -> str:
+        return f'{match[1]}"makespan/{posixpath.normpath(posixpath.join(posixpath.dirname(name), match[2]))}"'
+
+    source = _IMPORT.sub(by_name, assets.assets()[name].read_text("utf-8"))
+    return f"data:text/javascript;base64,{base64.b64encode(source.encode()).decode()}"
+
+
+def _script_json(data: object) -> str:
+    """Without a `<`, nothing in it can end the script element or open a comment."""
+    return to_json(data).decode().replace("<", "\\u003c")
+
+
+def _document(run_id: str, responses: dict[str, Any]) -> str:
+    def texts(suffix: str) -> str:
+        return "\n".join(assets.assets()[name].read_text("utf-8") for name in assets.names_ending(suffix))
+
+    modules = {f"makespan/{name}": _module_url(name) for name in assets.names_ending(".js")}
+    scripts = {"importmap": _script_json({"imports": modules}), "module": 'import "makespan/app.js";'}
+    digests = (base64.b64encode(hashlib.sha256(text.encode()).digest()).decode() for text in scripts.values())
+    allowed = " ".join(f"'sha256-{digest}'" for digest in digests)
+    policy = f"default-src 'none'; script-src data: {allowed}; style-src 'unsafe-inline'; img-src data:"
+    licences = html.escape(f"This file includes htm and Preact.\n{texts('.LICENSE')}")
+    data = _script_json({"run": run_id, "responses": responses})
+    return assets.page(
+        "\n".join(
+            [
+                f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
+                f"<style>{texts('.css')}</style>",
+                f'<script type="application/json" id="report-data">{data}</script>',
+                *(f'<script type="{kind}">{text}</script>' for kind, text in scripts.items()),
+                f'<template id="licences">{licences}</template>',
+            ]
+        )
+    )

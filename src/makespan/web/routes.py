@@ -1,0 +1,119 @@
+"""The routes of the pages that list, explain and compare runs, and of the live service."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from aiohttp import web
+
+from makespan.analysis.compare import compare_runs
+from makespan.analysis.explain import Analysis
+from makespan.analysis.paths import CAUSES
+from makespan.client import admin
+from makespan.client.connect import service_endpoint
+from makespan.model.errors import UserError
+from makespan.policies import BUILT_IN
+from makespan.trace.run import Run
+from makespan.trace.store import read_manifest
+from makespan.web import views
+from makespan.web.cache import cached
+from makespan.web.context import RUNS, SETTINGS, json_response, opened_run, run_folder, work_on_run
+from makespan.web.runs import OpenRun, run_version
+
+_MAX_WAITING = 200
+
+routes = web.RouteTableDef()
+
+
+@routes.get("/api/settings")
+async def _settings(request: web.Request) -> web.Response:
+    given = request.app[SETTINGS].run
+    return json_response({"run": read_manifest(given).id if given else None, "policies": list(BUILT_IN)})
+
+
+@routes.get("/api/runs")
+async def _runs(request: web.Request) -> web.Response:
+    return json_response(
+        [views.summary(stored) for stored in await asyncio.to_thread(request.app[RUNS].listed)]
+    )
+
+
+async def _view(request: web.Request, doing: str, name: str, compute: Callable[[OpenRun], Any]) -> Any:
+    opened = opened_run(request)
+    return await work_on_run(
+        request, doing, name, lambda _: cached(opened.folder, name, lambda: (compute(opened), {}))[0], keep=32
+    )
+
+
+def _read(view: Callable[[Run], Any]) -> Callable[[OpenRun], Any]:
+    def compute(opened: OpenRun) -> Any:
+        with opened.reading() as run:
+            return view(run)
+
+    return compute
+
+
+def _analysed(view: Callable[[Analysis], Any]) -> Callable[[OpenRun], Any]:
+    def compute(opened: OpenRun) -> Any:
+        with opened.analysing() as analysis:
+            return view(analysis)
+
+    return compute
+
+
+@routes.get("/api/runs/{run}")
+async def _run(request: web.Request) -> web.Response:
+    version = str(run_version(run_folder(request)))
+    facts = await _view(request, "Opening the run", "run", _read(views.run_facts))
+    return json_response(facts | {"version": version})
+
+
+_VIEWS = {
+    "overview": ("Finding the critical path", _analysed(views.overview)),
+    "functions": ("Measuring the functions", _analysed(views.functions)),
+    "actors": ("Measuring the actors", _read(views.actors)),
+}
+
+
+@routes.get(f"/api/runs/{{run}}/{{view:{'|'.join(_VIEWS)}}}")
+async def _page(request: web.Request) -> web.Response:
+    name = request.match_info["view"]
+    doing, compute = _VIEWS[name]
+    return json_response(await _view(request, doing, name, compute))
+
+
+@routes.get("/api/runs/{run}/compare/{after}")
+async def _compare(request: web.Request) -> web.Response:
+    before, after = run_folder(request), run_folder(request, "after")
+
+    def compare(_: object) -> dict[str, Any]:
+        with Run(before) as first, Run(after) as second:
+            return compare_runs(first, second) | {"causes": CAUSES}
+
+    ended = run_version(after) if read_manifest(after).state != "running" else None
+    return json_response(await work_on_run(request, "Comparing the runs", (after, ended), compare))
+
+
+@routes.get("/api/service")
+async def _service(request: web.Request) -> web.Response:
+    """The service that was named, or else those of the running jobs and the one at the default address."""
+    named = request.app[SETTINGS].service
+
+    def ask() -> dict[str, Any]:
+        running = [stored for stored in request.app[RUNS].listed() if stored.state == "running"]
+        advertised = [admin.advertised(stored.folder) for stored in running]
+        endpoints = [named] if named else [*filter(None, advertised), service_endpoint(admin.DEFAULT_ADDRESS)]
+        services, problems = {}, []
+        for endpoint in dict.fromkeys(endpoints):
+            try:
+                status = admin.status(endpoint)
+                tasks = admin.why(endpoint, "", limit=_MAX_WAITING)
+            except UserError as error:
+                if named or not isinstance(error, admin.Unreachable):
+                    problems.append(str(error))
+            else:
+                waiting = [task for task in tasks if task.state in ("waiting", "ready")]
+                services[str(endpoint)] = {"address": str(endpoint), "status": status, "waiting": waiting}
+        return {"services": list(services.values()), "problems": problems}
+
+    return json_response(await asyncio.to_thread(ask))

@@ -1,0 +1,70 @@
+// Small pieces that several pages share.
+
+import { percent, seconds } from "../format.js";
+import { runHref } from "../route.js";
+import { seriesColour } from "../theme.js";
+import { html, Swatch } from "../ui.js";
+
+export const CAUSE_COLOURS = {
+  running: "var(--series-0)",
+  scheduler: "var(--series-1)",
+  engine: "var(--series-3)",
+  mailbox: "var(--series-7)",
+  worker_start: "var(--series-6)",
+  retries: "var(--series-5)",
+  fetch: "var(--series-4)",
+  deserialize: "color-mix(in srgb, var(--series-4) 50%, var(--surface))",
+  store: "var(--series-2)",
+  get: "color-mix(in srgb, var(--series-2) 45%, var(--surface))",
+  inputs: "var(--border)",
+  driver: "var(--muted)",
+};
+
+export const capitalised = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+/** Engines' ids are long runs of hex digits. */
+export const shortId = (id) => (/^[\da-z]{25,}$/i.test(id ?? "") ? id.slice(0, 8) : (id ?? "–"));
+
+export function functionColour(run, name) {
+  const rank = run.functions.indexOf(name);
+  return seriesColour(rank < 0 ? null : rank);
+}
+
+export function FunctionLink({ run, name, href = runHref(run.id, "functions", { function: name }) }) {
+  return html`<a href=${href} title=${name}><${Swatch} colour=${functionColour(run, name)} />${name}</a>`;
+}
+
+export const taskHref = (run, task) => runHref(run.id, "timeline", { task, focus: 1 });
+
+export function scheduledBy(run) {
+  return run.imported ? "imported" : (run.policy ?? "observed");
+}
+
+export function ShareBar({ parts, width = 1 }) {
+  const total = parts.reduce((sum, part) => sum + part.seconds, 0);
+  return html`<div class="shares" style=${{ width: `${width * 100}%` }} aria-hidden="true">
+    ${parts.map(
+      (part) => html`<i title=${`${part.label}: ${seconds(part.seconds)}`}
+        style=${{ flex: `${(part.seconds / total) * 1000} 0 0`, background: part.colour }} />`,
+    )}
+  </div>`;
+}
+
+/** A whole cut into `{label, seconds, colour}`, as a bar and as a list. */
+export function Shares({ parts }) {
+  const shown = parts.filter((part) => part.seconds > 0);
+  const total = shown.reduce((sum, part) => sum + part.seconds, 0);
+  return html`<${ShareBar} parts=${shown} />
+    <div class="parts">
+      ${shown.map(
+        (part) => html`<span><${Swatch} colour=${part.colour} />${part.label}</span>
+          <span class="numeric">${seconds(part.seconds)}</span>
+          <span class="numeric muted">${percent(part.seconds / total)}</span>`,
+      )}
+    </div>`;
+}
+
+export function causeParts(secondsByCause, names) {
+  return Object.entries(secondsByCause)
+    .filter(([, spent]) => spent > 0)
+    .map(([cause, spent]) => ({ label: capitalised(names[cause]), seconds: spent, colour: CAUSE_COLOURS[cause] }));
+}

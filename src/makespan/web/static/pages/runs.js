@@ -1,0 +1,46 @@
+// The list of runs.
+
+import { useApi } from "../api.js";
+import { dateTime, seconds } from "../format.js";
+import { href, runHref, setParams, useRoute } from "../route.js";
+import { Card, Empty, html, Loaded, numberColumn, Table } from "../ui.js";
+import { scheduledBy } from "./parts.js";
+
+const BADGES = { running: "live", finished: "ok", failed: "failed", killed: "failed" };
+
+function List({ runs }) {
+  const text = useRoute().params.q ?? "";
+  const earlier = new Map();
+  const rows = runs
+    .toSorted((a, b) => a.started_s - b.started_s)
+    .map((run) => {
+      const before = earlier.get(run.name);
+      earlier.set(run.name, run.id);
+      return { ...run, before, scheduler: scheduledBy(run), engine: Object.keys(run.engines).join(", ") || null };
+    })
+    .filter((run) => [run.name, run.id, run.scheduler, run.engine, run.state].join(" ").toLowerCase().includes(text.toLowerCase()));
+  const columns = [
+    { key: "name", label: "Program", render: (run) => html`<a href=${runHref(run.id)} title=${run.id}><b>${run.name}</b></a>` },
+    { key: "state", label: "State", render: (run) => html`<span class=${`badge ${BADGES[run.state]}`}>${run.live ? "live" : run.state}</span>` },
+    { key: "started_s", label: "Started", render: (run) => dateTime(run.started_s) },
+    { key: "engine", label: "Engine" },
+    { key: "scheduler", label: "Policy" },
+    numberColumn("tasks", "Tasks"),
+    numberColumn("duration_s", "Makespan", seconds),
+    { label: "Compare", render: (run) => run.before && html`<a href=${href(["compare"], { before: run.before, after: run.id })}>with the run before</a>` },
+  ];
+  const search = html`<input type="search" placeholder="Filter" aria-label="Filter runs" value=${text}
+    onInput=${(event) => setParams({ q: event.target.value })} />`;
+  return html`<${Card} title="Runs" actions=${search}>
+    ${rows.length ? html`<${Table} columns=${columns} rows=${rows} sort="-started_s" />` : html`<${Empty} title="No run matches" />`}
+  <//>`;
+}
+
+export function RunsPage() {
+  const none = html`<${Empty} title="No runs yet">
+    Record one with <code>makespan run script.py</code>, or bring in a trace with <code>makespan import FILE</code>.
+    It appears here as soon as it starts.
+  <//>`;
+  const state = useApi("/api/runs", null, { refreshMs: 1500 });
+  return html`<${Loaded} state=${state}>${(runs) => (runs.length ? html`<${List} runs=${runs} />` : none)}<//>`;
+}

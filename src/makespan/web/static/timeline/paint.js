@@ -1,0 +1,281 @@
+// Draws the axis, the charts and the lanes. A `scene` holds everything that one frame needs.
+
+import { count, instant } from "../format.js";
+import { colour } from "../theme.js";
+import { HEADING_PX, laneLabel } from "./rows.js";
+import { roundStep } from "./viewport.js";
+import { DIMMED, MATCH, styleVariable } from "./window.js";
+
+export const GUTTER_PX = 176;
+export const AXIS_PX = 24;
+export const CHART_PX = 46;
+const PHASE_ALPHA = 0.42;
+const LABEL_LEAST_PX = 36;
+
+const fontFamily = () => getComputedStyle(document.body).fontFamily;
+const textWidths = new Map();
+
+function fill(context, variable, alpha = 1) {
+  context.fillStyle = colour(variable).css;
+  context.globalAlpha = alpha;
+}
+
+function fitted(context, text, widthPx) {
+  if (!textWidths.has(text)) textWidths.set(text, context.measureText(text).width);
+  const full = textWidths.get(text);
+  return full <= widthPx ? text : `${text.slice(0, Math.max(0, Math.floor((text.length * widthPx) / full) - 2))}…`;
+}
+
+function clipped(context, left, top, width, height, draw) {
+  context.save();
+  context.beginPath();
+  context.rect(left, top, width, height);
+  context.clip();
+  draw();
+  context.restore();
+}
+
+export function paint(context, scene) {
+  const { width, height, top } = scene;
+  context.font = `11px ${(scene.fontFamily ??= fontFamily())}`;
+  context.textBaseline = "middle";
+  context.imageSmoothingEnabled = false;
+  fill(context, "surface");
+  context.fillRect(0, 0, width, height);
+  paintAxis(context, scene);
+  scene.charts.forEach((chart, index) => paintChart(context, scene, chart, AXIS_PX + index * CHART_PX));
+  clipped(context, 0, top, width, height - top, () => paintGutter(context, scene));
+  clipped(context, GUTTER_PX, top, width - GUTTER_PX, height - top, () => {
+    for (const row of scene.visible) {
+      if (row.group) paintHeading(context, scene, row);
+      else paintLane(context, scene, row);
+    }
+    if (scene.links) paintLinks(context, scene);
+  });
+  clipped(context, GUTTER_PX, 0, width - GUTTER_PX, height, () => paintOverlays(context, scene));
+  fill(context, "border");
+  context.fillRect(GUTTER_PX - 1, 0, 1, height);
+  context.fillRect(0, top - 1, width, 1);
+}
+
+function paintAxis(context, { view, x, width, height }) {
+  const step = roundStep(view.span, (width - GUTTER_PX) / 100);
+  for (let tick = Math.ceil(view.from / step); tick * step <= view.to; tick++) {
+    const left = Math.round(x(tick * step));
+    fill(context, "border", 0.6);
+    context.fillRect(left, 6, 1, height);
+    fill(context, "muted");
+    context.fillText(instant(tick * step, step), left + 5, AXIS_PX / 2);
+  }
+}
+
+/** The buckets of the window that are on screen. */
+function bucketRange({ data, view }) {
+  return [Math.max(0, data.bucketAt(view.from)), Math.min(data.buckets, data.bucketAt(view.to) + 1)];
+}
+
+/** Columns of rectangles: a software canvas fills them far faster than one jagged path. */
+function paintColumns(context, scene, levelAt, draw) {
+  const { data, x } = scene;
+  const [first, stop] = bucketRange(scene);
+  const edge = (bucket) => Math.max(GUTTER_PX, Math.min(scene.width, Math.round(x(data.from + bucket * data.bucketS))));
+  for (let bucket = first, before = levelAt(first); bucket < stop; ) {
+    const level = levelAt(bucket);
+    const left = edge(bucket);
+    while (++bucket < stop && levelAt(bucket) === level);
+    draw(left, edge(bucket) - left, level, before);
+    before = level;
+  }
+}
+
+function paintChart(context, scene, chart, y) {
+  const { data } = scene;
+  const [first, stop] = bucketRange(scene);
+  let below = null;
+  const curves = chart.series.map((series) => {
+    let levels = data.levels.get(series.index);
+    if (!series.line) levels = below = below ? levels.map((level, at) => level + below[at]) : levels;
+    return { ...series, levels };
+  });
+  const peak = (curve) => curve.levels.subarray(first, stop).reduce((a, b) => Math.max(a, b), 1);
+  const most = Math.ceil(Math.max(...curves.map(peak)) - 1e-3);
+  const floor = y + CHART_PX - 1;
+  const scale = (CHART_PX - 7) / most;
+  for (const curve of [...curves.filter((c) => !c.line).reverse(), ...curves.filter((c) => c.line)]) {
+    fill(context, curve.colour);
+    const heightAt = (bucket) => Math.ceil(curve.levels[bucket] * scale - 0.05);
+    paintColumns(context, scene, heightAt, (left, width, level, before) => {
+      if (!curve.line) return level && context.fillRect(left, floor - level, width, level);
+      context.fillRect(left, floor - Math.max(level, before), 1, Math.abs(level - before));
+      return level && context.fillRect(left, floor - level - 1, width, 2);
+    });
+  }
+  fill(context, "border");
+  context.fillRect(0, y - 1, scene.width, 1);
+  fill(context, "muted");
+  context.textAlign = "right";
+  context.fillText(count(most), GUTTER_PX - 6, y + 9);
+  context.textAlign = "left";
+}
+
+function paintGutter(context, scene) {
+  const { lanePx } = scene.rows;
+  for (const row of scene.visible) {
+    const y = scene.y(row.y);
+    if (row.group) {
+      fill(context, "sunken", 0.75);
+      context.fillRect(0, y, scene.width, HEADING_PX);
+    } else if (lanePx >= 11) {
+      fill(context, "muted");
+      context.fillText(fitted(context, laneLabel(row), GUTTER_PX - 36), 28, y + lanePx / 2 + 0.5);
+    }
+  }
+}
+
+function paintHeading(context, scene, { group, y, open }) {
+  const levels = scene.data.levels.get(group.series);
+  if (!levels) return;
+  const floor = scene.y(y) + HEADING_PX - 1;
+  const heightAt = (bucket) => Math.ceil(Math.min(1, levels[bucket] / group.capacity) * (HEADING_PX - 6) - 0.05);
+  fill(context, open ? "other" : "series-0", open ? 0.3 : 0.85);
+  paintColumns(context, scene, heightAt, (left, width, level) => level && context.fillRect(left, floor - level, width, level));
+}
+
+function paintLane(context, scene, row) {
+  const { data, view, colourBy } = scene;
+  const lane = data.lanes.get(row.lane);
+  if (!lane) return;
+  const inset = scene.rows.lanePx >= 16 ? 2 : 1;
+  const y = scene.y(row.y) + inset;
+  const height = scene.rows.lanePx - (scene.rows.lanePx >= 16 ? 2 * inset : inset);
+  // Clamped, since a canvas loses precision on coordinates far outside it.
+  const x = (timeS) => Math.round(Math.max(GUTTER_PX - 2, Math.min(scene.width + 2, scene.x(timeS))));
+  const [firstBucket, stopBucket] = bucketRange(scene);
+  if (lane.strip >= 0 && stopBucket > firstBucket) {
+    const [left, right] = [firstBucket, stopBucket].map((bucket) => scene.x(data.from + bucket * data.bucketS));
+    context.globalAlpha = 1;
+    context.drawImage(data.picture(colourBy), firstBucket, lane.strip, stopBucket - firstBucket, 1, left, y, right - left, height);
+  }
+  for (let bar = data.firstBar(lane, view.from); bar < lane.stop; bar++) {
+    const style = data.layout.styles[data.style[bar] & ~MATCH];
+    const alpha = data.style[bar] & MATCH ? 1 : DIMMED;
+    const [ready, begin] = [x(data.ready[bar]), x(data.begin[bar])];
+    if (begin - ready > 1) {
+      fill(context, "muted", 0.8 * alpha);
+      context.fillRect(ready, y + (height >> 1), begin - ready, 1);
+    }
+    if (data.begin[bar] > view.to) break;
+    let end = x(data.end[bar]);
+    end = end - begin > 3 ? end - 1 : Math.max(end, begin + 1);
+    const variable = styleVariable(style, colourBy);
+    const [start, finish] = end - begin > 3 ? [Math.min(end, x(data.start[bar])), Math.min(end, x(data.finish[bar]))] : [begin, end];
+    if (start > begin || end > finish) {
+      fill(context, variable, PHASE_ALPHA * alpha);
+      context.fillRect(begin, y, start - begin, height);
+      context.fillRect(finish, y + (height >> 1), end - finish, height - (height >> 1));
+    }
+    fill(context, variable, alpha);
+    const blocked = style.kind === "blocked" ? [[start, finish]] : (data.blocked.get(bar) ?? []).map(([, a, b]) => [x(a), x(b)]);
+    const label = paintRunning(context, start, finish, y, height, blocked);
+    if (style.outcome === "failed") paintFailure(context, end, y, height, alpha);
+    if (height < 11) continue;
+    const isHollow = label.width < LABEL_LEAST_PX;
+    const room = (isHollow ? finish - start : label.width) - (style.outcome === "failed" ? 18 : 8);
+    if (room < LABEL_LEAST_PX - 8 || (isHollow && !blocked.length)) continue;
+    context.fillStyle = isHollow || alpha < 1 ? colour("muted").css : colour(variable).ink;
+    context.globalAlpha = alpha < 1 ? 0.6 : 1;
+    context.fillText(fitted(context, style.name, room), (isHollow ? start : label.left) + 4, y + height / 2 + 0.5);
+  }
+}
+
+/** Solid where it ran and hollow where it was blocked. Returns the widest solid piece. */
+function paintRunning(context, start, finish, y, height, blocked) {
+  let widest = { left: start, width: 0 };
+  let left = start;
+  for (const [from, to] of [...blocked, [finish, finish]]) {
+    const [stop, resume] = [from, to].map((edge) => Math.min(finish, Math.max(left, edge)));
+    context.fillRect(left, y, stop - left, height);
+    if (stop - left > widest.width) widest = { left, width: stop - left };
+    if (resume > stop) {
+      context.fillRect(stop, y, resume - stop, 1);
+      context.fillRect(stop, y + height - 1, resume - stop, 1);
+      context.fillRect(resume - 1, y, 1, height);
+    }
+    left = resume;
+  }
+  return widest;
+}
+
+/** A cross, so that a failure shows without relying on colour. */
+function paintFailure(context, right, y, height, alpha) {
+  const size = Math.min(height, 11);
+  fill(context, "danger", alpha);
+  context.fillRect(right - size, y, size, height);
+  const [left, top] = [right - size + 2.5, y + (height - size) / 2 + 2.5];
+  context.strokeStyle = colour("surface").css;
+  context.lineWidth = 1.5;
+  context.beginPath();
+  context.moveTo(left, top);
+  context.lineTo(left + size - 5, top + size - 5);
+  context.moveTo(left + size - 5, top);
+  context.lineTo(left, top + size - 5);
+  context.stroke();
+}
+
+function paintLinks(context, scene) {
+  const { places, inputs, dependents, submit_s: submitS } = scene.links;
+  const x = (timeS) => Math.max(-4000, Math.min(scene.width + 4000, scene.x(timeS)));
+  const box = ({ lane, begin_s: beginS, end_s: endS }) => {
+    const row = scene.rowOf(lane);
+    const y = Math.max(-4000, Math.min(scene.height + 4000, scene.y(row.y)));
+    return { left: x(beginS), right: x(endS), y, middle: y + row.height / 2, height: row.height };
+  };
+  if (!places.length) return;
+  const boxes = places.map(box);
+  const [first, last] = [boxes[0], boxes.at(-1)];
+  fill(context, "text");
+  context.strokeStyle = context.fillStyle;
+  context.lineWidth = 2;
+  for (const { left, right, y, height } of boxes) context.strokeRect(left - 1, y + 1, Math.max(2, right - left + 1), height - 1);
+  context.lineWidth = 1;
+  if (submitS != null && x(submitS) < first.left - 3) {
+    context.setLineDash([2, 3]);
+    context.beginPath();
+    context.moveTo(Math.max(0, x(submitS)), first.middle);
+    context.lineTo(first.left, first.middle);
+    context.stroke();
+    context.setLineDash([]);
+    context.fillRect(x(submitS), first.y + 2, 2, first.height - 4);
+  }
+  context.globalAlpha = inputs.length + dependents.length > 20 ? 0.4 : 0.85;
+  for (const input of inputs) paintArrow(context, box(input), first);
+  for (const dependent of dependents) paintArrow(context, last, box(dependent));
+}
+
+function paintArrow(context, from, to) {
+  const bend = Math.max(24, (to.left - from.right) / 2);
+  context.beginPath();
+  context.moveTo(from.right, from.middle);
+  context.bezierCurveTo(from.right + bend, from.middle, to.left - bend, to.middle, to.left - 5, to.middle);
+  context.stroke();
+  context.beginPath();
+  context.arc(from.right, from.middle, 2, 0, 2 * Math.PI);
+  context.moveTo(to.left - 1, to.middle);
+  context.lineTo(to.left - 7, to.middle - 3.5);
+  context.lineTo(to.left - 7, to.middle + 3.5);
+  context.fill();
+}
+
+function paintOverlays(context, { x, height, width, brush, endS }) {
+  if (endS != null && x(endS) < width) {
+    const left = Math.max(0, Math.round(x(endS)));
+    fill(context, "ok", 0.07);
+    context.fillRect(left, AXIS_PX, width - left, height);
+    fill(context, "ok");
+    context.fillRect(left, AXIS_PX, 1, height);
+  }
+  if (brush) {
+    fill(context, "accent", 0.18);
+    context.fillRect(Math.min(...brush), 0, Math.abs(brush[1] - brush[0]), height);
+  }
+}

@@ -1,0 +1,133 @@
+// The panel of the selected task.
+
+import { bytes, count, plural, resources, seconds } from "../format.js";
+import { CAUSE_COLOURS, functionColour, Shares, shortId } from "../pages/parts.js";
+import { ProfileButtons } from "../profiling.js";
+import { runHref } from "../route.js";
+import { Facts, html, Outcome, Swatch } from "../ui.js";
+
+const KINDS = { generator: "generator", actor_creation: "actor creation", actor_call: "actor call" };
+const SPAN_COLOURS = { get: CAUSE_COLOURS.get, wait: CAUSE_COLOURS.get, fetch: CAUSE_COLOURS.fetch };
+const between = (from, to) => (from == null || to == null ? null : to - from);
+const measured = (value, format) => (value == null ? null : format(value));
+
+function phases(task) {
+  const fetching = between(task.received_s, task.start_s);
+  return [
+    ["inputs", "Waiting for inputs", task.wait_inputs_s],
+    ["scheduler", "Waiting for the scheduler", task.wait_scheduler_s],
+    ["engine", "Waiting for the engine", task.wait_engine_s],
+    ["mailbox", "In the actor's mailbox", task.wait_mailbox_s],
+    ["worker_start", "Waiting for a worker to start", task.wait_worker_s],
+    ["retries", "Failed attempts", task.retry_s],
+    ["fetch", "Fetching arguments", fetching && fetching - (task.deserialize_s ?? 0)],
+    ["deserialize", "Deserialising", task.deserialize_s],
+    ["running", "Running", task.run_s ?? between(task.start_s, task.end_s)],
+    ["get", "Blocked in get or wait", task.blocked_s],
+    ["store", "Storing outputs", between(task.finish_s, task.end_s)],
+  ].map(([cause, label, length]) => ({ label, seconds: length, colour: CAUSE_COLOURS[cause] }));
+}
+
+function whyWaited(task) {
+  const [longest] = phases(task).slice(0, 5).filter((phase) => phase.seconds > 0).sort((a, b) => b.seconds - a.seconds);
+  const mostly = longest && `Mostly ${longest.label.toLowerCase()}: ${seconds(longest.seconds)}.`;
+  const otherwise = task.outcome === "waiting" ? "It has not started." : "It did not wait.";
+  return [mostly, task.why_waited].filter(Boolean).join(" ") || otherwise;
+}
+
+function whyPlaced(task) {
+  if (task.kind === "actor_call") return "A call runs where its actor lives.";
+  const chooser = { service: "The service chose it.", engine: "The engine chose it." }[task.decided_by];
+  const moved = task.node && task.chosen_node && task.chosen_node !== task.node;
+  return [task.why_placed ?? chooser ?? "No node has been chosen.", moved && `It was sent to ${shortId(task.chosen_node)}, and the engine moved it.`].filter(Boolean).join(" ");
+}
+
+export function TaskList({ run, tasks, onSelect, selected }) {
+  return html`<ul class="tasks">
+    ${tasks.map(
+      (task) => html`<li key=${task.task}><button aria-current=${task.task === selected} title=${task.task} onClick=${() => onSelect(task.task)}>
+        <${Swatch} colour=${functionColour(run, task.function)} /><span>${task.function}</span>
+        ${task.outcome !== "ok" && html`<${Outcome} outcome=${task.outcome} />`}
+        <small>${seconds(task.run_s)}</small>
+      </button></li>`,
+    )}
+  </ul>`;
+}
+
+function Related({ title, total, tasks, ...rest }) {
+  if (!tasks.length) return null;
+  return html`<details open=${tasks.length <= 12}>
+    <summary><h3>${title} <span class="muted">${total > tasks.length ? `${tasks.length} of ${count(total)}` : tasks.length}</span></h3></summary>
+    <${TaskList} tasks=${tasks} ...${rest} />
+  </details>`;
+}
+
+function Spans({ task }) {
+  const { spans, total } = task.spans;
+  const from = spans[0].start_s < (task.received_s ?? Infinity) ? spans[0].start_s : task.received_s;
+  const length = Math.max(task.end_s ?? 0, ...spans.map((span) => span.finish_s)) - from || 1;
+  const open = [];
+  const row = (span) => {
+    while (open.at(-1) <= span.start_s) open.pop();
+    const depth = open.push(span.finish_s) - 1;
+    const notes = [measured(span.size_bytes, bytes), span.awaited > 0 && plural(span.awaited, "result"), ...Object.entries(span.attributes ?? {}).map((pair) => pair.join("="))];
+    const style = { left: `${((span.start_s - from) / length) * 100}%`, width: `${((span.finish_s - span.start_s) / length) * 100}%`, background: SPAN_COLOURS[span.kind] ?? "var(--series-7)" };
+    const note = notes.filter(Boolean).join(", ");
+    return html`<span title=${`${span.kind}: ${span.name} ${note}`} style=${{ paddingLeft: `${Math.min(depth, 8) * 8}px` }}>${span.name} <small>${note}</small></span>
+      <div><i style=${style} /></div><small>${seconds(span.finish_s - span.start_s)}</small>`;
+  };
+  return html`<details open=${spans.length <= 40}>
+    <summary><h3>Spans and fetches <span class="muted">${total > spans.length ? `the ${spans.length} longest of ${count(total)}` : total}</span></h3></summary>
+    <div class="spans">${spans.map(row)}</div>
+  </details>`;
+}
+
+export function TaskDetails({ run, task, links, onSelect }) {
+  const lists = { run, onSelect };
+  const calls = task.children.tasks.filter((child) => child.kind === "actor_call");
+  const children = task.children.tasks.filter((child) => child.kind !== "actor_call");
+  const cut = task.children.total > task.children.tasks.length;
+  const facts = [
+    ["Name", task.name],
+    ["Id", html`<span class="mono">${task.task}</span>`],
+    ["Node", task.node && [shortId(task.node), task.host].filter(Boolean).join(" on ")],
+    ["Worker pid", task.pid],
+    ["GPUs", task.attempts.at(-1)?.gpu_ids?.join(", ") || null],
+    ["Asked for", resources(task.resources)],
+    ["Submitted at", seconds(task.submit_s)],
+    ["Slack", measured(links?.slack_s, seconds)],
+    ["CPU time", measured(task.cpu_s, seconds)],
+    ["Peak memory", measured(task.peak_memory_bytes, (size) => `${bytes(size)}, sampled`)],
+    ["Bytes in", measured(task.input_bytes, bytes)],
+    ["Bytes out", measured(task.output_bytes, bytes)],
+    ["Queue", task.queue],
+    ["Priority", task.priority],
+    ["Job", task.job],
+    ["Actor", task.actor && html`<a href=${runHref(run.id, "actors", { actor: task.actor })}>${shortId(task.actor)}</a>`],
+    ["Parent", task.parent && html`<a href=${runHref(run.id, "timeline", { task: task.parent })}>${task.parent}</a>`],
+  ];
+  return html`<div>
+      <h2><${Swatch} colour=${functionColour(run, task.function)} /><a href=${runHref(run.id, "functions", { function: task.function })}>${task.function}</a></h2>
+      <div class="toolbar">
+        <${Outcome} outcome=${task.outcome} />
+        ${links?.critical && html`<span class="badge critical">on the critical path</span>`}
+        ${KINDS[task.kind] && html`<span class="badge">${KINDS[task.kind]}</span>`}
+      </div>
+    </div>
+    <${ProfileButtons} run=${{ ...run, live: run.live && task.outcome === "running" }} target=${{ kind: "task", id: task.task, label: task.function }} />
+    ${task.error && html`<pre class="error">${task.error}</pre>`}
+    <div><${Shares} parts=${phases(task)} /></div>
+    <div><h3>Why it waited</h3><p>${whyWaited(task)}</p></div>
+    <div><h3>Why this node</h3><p>${whyPlaced(task)}</p></div>
+    ${task.attempts.length > 1 &&
+    html`<div><h3>Attempts</h3>${task.attempts.map(
+      (each) => html`<p>${each.attempt}. <${Outcome} outcome=${each.outcome ?? "running"} /> on ${shortId(each.node)}, ${seconds(each.end_s - each.received_s)} <span class="muted">${each.error}</span></p>`,
+    )}</div>`}
+    ${task.spans.total > 0 && html`<${Spans} task=${task} />`}
+    <${Related} title="Inputs" ...${task.inputs} ...${lists} />
+    <${Related} title="Dependents" ...${task.dependents} ...${lists} />
+    <${Related} title="Actor calls" tasks=${calls} ...${lists} />
+    <${Related} title="Tasks it submitted" tasks=${children} ...${lists} />
+    ${cut && html`<p class="muted">These are the first of the ${count(task.children.total)} tasks and calls that it made.</p>`}
+    <${Facts} items=${facts} />`;
+}

@@ -1,0 +1,143 @@
+// One answer of the server: some lanes over some time, at about the screen's resolution.
+
+import { getJson, isReport, report, runPath } from "../api.js";
+import { colour, seriesVariable } from "../theme.js";
+
+const BUCKET_PX = 2;
+/** In a bar's or bucket's style, this bit says that it passes the filter. */
+export const MATCH = 0x8000;
+export const DIMMED = 0.16;
+
+export const OUTCOME_VARIABLES = { ok: "series-0", failed: "series-5", cancelled: "other", running: "series-4" };
+
+export function styleVariable(style, colourBy) {
+  if (style.kind !== "task") return { span: "series-7", driver: "muted" }[style.kind] ?? "other";
+  if (colourBy === "outcome") return OUTCOME_VARIABLES[style.outcome];
+  return seriesVariable(colourBy === "job" ? style.job_rank : style.function_rank);
+}
+
+function decode(text, Type) {
+  if (Uint8Array.fromBase64) return new Type(Uint8Array.fromBase64(text).buffer);
+  const binary = atob(text);
+  const raw = new Uint8Array(binary.length);
+  for (let at = 0; at < raw.length; at++) raw[at] = binary.charCodeAt(at);
+  return new Type(raw.buffer);
+}
+
+/** Buckets come in fixed sizes and start at multiples of their size, so that panning does not shimmer. */
+export const bucketSeconds = (span, widthPx) => 2 ** (Math.round(2 * Math.log2((span / widthPx) * BUCKET_PX)) / 2);
+
+function ranges(numbers) {
+  const found = [];
+  for (const number of numbers) {
+    if (found.at(-1)?.[1] === number) found.at(-1)[1]++;
+    else found.push([number, number + 1]);
+  }
+  return found.map((range) => range.join("-")).join(",");
+}
+
+export class TimeWindow {
+  #picture = null;
+
+  constructor(answer, request) {
+    this.request = request;
+    this.layout = request.layout;
+    this.from = answer.from_s;
+    this.to = answer.to_s;
+    this.buckets = answer.buckets;
+    this.bucketS = (this.to - this.from) / this.buckets;
+    /** Lane to `{first, stop}` among the bars, and `strip`, its row among the buckets or -1. */
+    this.lanes = new Map(answer.lanes.map(([lane, first, stop, strip]) => [lane, { first, stop, strip }]));
+    for (const name of ["ready", "begin", "start", "finish", "end"]) this[name] = decode(answer[name], Float64Array);
+    this.style = decode(answer.style, Uint16Array);
+    this.tasks = answer.tasks;
+    this.blocked = Map.groupBy(answer.blocked, ([bar]) => bar);
+    this.busy = decode(answer.bucket_busy, Uint8Array);
+    this.bucketStyle = decode(answer.bucket_style, Uint16Array);
+    this.levels = new Map(answer.levels.map(([series, text]) => [series, decode(text, Float32Array)]));
+    if (isReport) this.#filterLocally(request.filter);
+  }
+
+  /** Null if the server no longer has the layout. */
+  static async fetch(request, signal) {
+    const { runId, layout, from, to, bucketS, lanes, series, filter } = request;
+    const first = Math.floor(from / bucketS);
+    const buckets = Math.max(1, Math.ceil(to / bucketS) - first);
+    const stretch = { from: first * bucketS, to: (first + buckets) * bucketS, buckets };
+    const params = isReport ? {} : { ...stretch, lanes: ranges(lanes), series: ranges(series), ...filter };
+    const answer = await getJson(runPath(runId, `timelines/${layout.id}/window`), params, { signal });
+    return answer.expired ? null : new TimeWindow(answer, request);
+  }
+
+  #filterLocally(filter) {
+    const found = new Set(filter.q ? searchReport(filter).map((task) => task.task) : []);
+    const text = filter.q?.toLowerCase() ?? "";
+    const mark = (code, task) => {
+      const style = this.layout.styles[code & ~MATCH];
+      const hasText = style.name.toLowerCase().includes(text) || found.has(task);
+      return hasText && passes(style, style.name, filter) ? code | MATCH : code & ~MATCH;
+    };
+    this.style = this.style.map((code, bar) => mark(code, this.tasks[bar]));
+    this.bucketStyle = this.bucketStyle.map((code) => mark(code));
+  }
+
+  bucketAt(timeS) {
+    return Math.floor((timeS - this.from) / this.bucketS);
+  }
+
+  /** The first bar of a lane that ends at or after a time. */
+  firstBar({ first, stop }, timeS) {
+    while (first < stop) {
+      const middle = (first + stop) >> 1;
+      if (this.end[middle] < timeS) first = middle + 1;
+      else stop = middle;
+    }
+    return first;
+  }
+
+  /** All buckets as a picture of one pixel each, so that a frame costs the same however many tasks they hold. */
+  picture(colourBy) {
+    const look = colourBy + colour("surface").css;
+    if (this.#picture?.look === look) return this.#picture.canvas;
+    const image = new ImageData(this.buckets, this.busy.length / this.buckets);
+    const pixels = new Uint32Array(image.data.buffer);
+    const packed = this.layout.styles.map((style) => {
+      const [red, green, blue] = colour(styleVariable(style, colourBy)).rgb;
+      return red | (green << 8) | (blue << 16);
+    });
+    const { busy, bucketStyle } = this;
+    // What passes a filter must be seen however short it is.
+    const least = Object.values(this.request.filter).some(Boolean) ? 255 : 70;
+    for (let at = 0; at < pixels.length; at++) {
+      if (!busy[at]) continue;
+      const code = bucketStyle[at];
+      const alpha = code & MATCH ? least + (busy[at] * (255 - least)) / 255 : (70 + busy[at] * 0.72) * DIMMED;
+      pixels[at] = packed[code & ~MATCH] | (alpha << 24);
+    }
+    const canvas = new OffscreenCanvas(image.width, image.height);
+    canvas.getContext("2d").putImageData(image, 0, 0);
+    this.#picture = { look, canvas };
+    return canvas;
+  }
+}
+
+function passes(task, functionName, filter) {
+  return (
+    (!filter.function || functionName === filter.function) &&
+    (!filter.outcome || task.outcome === filter.outcome) &&
+    (!filter.job || task.job === filter.job) &&
+    (!filter.actor || task.actor === filter.actor) &&
+    (!filter.critical || task.critical)
+  );
+}
+
+/** Those of the tasks that a report describes which pass a filter, longest first. */
+export function searchReport(filter) {
+  const text = filter.q?.toLowerCase() ?? "";
+  const hasText = (task) => [task.task, task.function, task.name, task.error].some((field) => field?.toLowerCase().includes(text));
+  return Object.entries(report.responses)
+    .filter(([path]) => path.startsWith("task?"))
+    .map(([, task]) => task)
+    .filter((task) => hasText(task) && passes(task, task.function, filter))
+    .sort((a, b) => b.run_s - a.run_s);
+}

@@ -1,0 +1,133 @@
+"""Finds tasks, and describes them for the task panel."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from makespan.model.reasons import PLACE_REASONS, WAIT_REASONS
+from makespan.trace.run import Run
+from makespan.web.schedule import seconds_sql
+
+MAX_RELATED = 100
+MAX_SPANS = 400
+_CHOSEN = "IN (SELECT unnest($idx::BIGINT[]))"
+_OUTCOME = "coalesce(t.outcome, if(t.attempts > 0, 'running', 'waiting'))"
+
+
+class Filter(NamedTuple):
+    """`q` is text to look for in a task's id, function, name and error."""
+
+    q: str = ""
+    function: str = ""
+    outcome: str = ""
+    job: str = ""
+    actor: str = ""
+    critical: str = ""
+
+    @classmethod
+    def of_query(cls, query: Mapping[str, str]) -> Self:
+        return cls(*(query.get(name, "") for name in cls._fields))
+
+
+def find_tasks(run: Run, wanted: Filter, critical: np.ndarray | None) -> np.ndarray:
+    """The numbers of the tasks that pass a filter, and are in the mask `critical`, longest first."""
+    clauses = {
+        "q": " OR ".join(
+            f"contains(lower({column}), lower($q))" for column in ("task", "function", "name", "error")
+        ),
+        "function": "function = $function",
+        # A task that succeeded in the end has failed bars too.
+        "outcome": f"{_OUTCOME} = $outcome OR ($outcome = 'failed' AND attempts > 1)",
+        "job": "job = $job",
+        "actor": "actor = $actor",
+    }
+    given = {name: value for name, value in wanted._asdict().items() if value and name in clauses}
+    where = " AND ".join(["true", *(f"({clauses[name]})" for name in given)])
+    found = run.arrays(f"SELECT idx FROM tasks t WHERE {where} ORDER BY run_ns DESC NULLS LAST, idx", given)[
+        "idx"
+    ]
+    return found if critical is None else np.asarray(found[np.isin(found, np.flatnonzero(critical))])
+
+
+def _brief(run: Run) -> str:
+    return (
+        f"t.idx, t.task, t.function, t.kind, {_OUTCOME} AS outcome, t.run_ns / 1e9 AS run_s, "
+        f"{seconds_sql(run, 't.submit_ns')} AS submit_s"
+    )
+
+
+def list_tasks(run: Run, numbers: Sequence[int]) -> list[dict[str, Any]]:
+    rows = run.rows(f"SELECT {_brief(run)} FROM tasks t WHERE idx {_CHOSEN}", {"idx": list(numbers)})
+    by_number = {row["idx"]: row for row in rows}
+    return [by_number[number] for number in numbers if number in by_number]
+
+
+def task_number(run: Run, task: str) -> int | None:
+    number: int | None = run.row("SELECT min(idx) AS idx FROM tasks WHERE task = ?", [task])["idx"]
+    return number
+
+
+def _seconds(run: Run, times: str, durations: str = "") -> str:
+    columns = [f"{seconds_sql(run, f't.{name}_ns')} AS {name}_s" for name in times.split()]
+    return ", ".join(columns + [f"t.{name}_ns / 1e9 AS {name}_s" for name in durations.split()])
+
+
+def describe_tasks(run: Run, numbers: Sequence[int]) -> list[dict[str, Any]]:
+    """A fixed number of queries, however many tasks there are."""
+    chosen = {"idx": list(numbers)}
+
+    def by_owner(query: str) -> dict[int, list[dict[str, Any]]]:
+        grouped = defaultdict(list)
+        for row in run.rows(query, chosen):
+            grouped[row.pop("owner")].append(row)
+        return grouped
+
+    def related(pairs: str) -> dict[int, list[dict[str, Any]]]:
+        return by_owner(
+            f"""SELECT owner, total, {_brief(run)} FROM (
+                SELECT *, count(*) OVER (PARTITION BY owner) AS total FROM ({pairs}) p(owner, idx)
+                WHERE owner {_CHOSEN} AND idx NOT NULL
+                QUALIFY row_number() OVER (PARTITION BY owner ORDER BY idx) <= {MAX_RELATED}
+            ) JOIN tasks t USING (idx) ORDER BY idx"""
+        )
+
+    relatives = {
+        "inputs": related("SELECT idx, dep_idx FROM deps"),
+        "dependents": related("SELECT dep_idx, idx FROM deps"),
+        "children": related("SELECT parent_idx, idx FROM tasks"),
+    }
+    attempts = by_owner(
+        f"""SELECT idx AS owner, attempt, node, outcome, error, gpu_ids,
+        {_seconds(run, "received start finish end")} FROM attempts t WHERE idx {_CHOSEN} ORDER BY attempt"""
+    )
+    spans = by_owner(
+        f"""SELECT idx AS owner, kind, name, size_bytes, attributes, len(awaited) AS awaited,
+            {_seconds(run, "start finish")}, count(*) OVER (PARTITION BY idx) AS total
+        FROM spans t WHERE idx {_CHOSEN}
+        QUALIFY row_number() OVER (PARTITION BY idx ORDER BY start_ns - finish_ns) <= {MAX_SPANS}
+        ORDER BY start_ns, finish_ns DESC"""
+    )
+    waits = "wait_inputs wait_scheduler wait_engine wait_worker wait_mailbox retry"
+    tasks = run.rows(
+        f"""SELECT t.idx, t.task, t.function, t.name, t.kind, t.parent, t.actor, t.error,
+            {_OUTCOME} AS outcome,
+            t.node, n.host, t.process, p.pid, t.resources, t.peak_memory_bytes, t.input_bytes, t.output_bytes,
+            t.decided_by, t.chosen_node, t.wait_reason, t.place_reason, t.priority, t.queue, t.job,
+            {_seconds(run, "submit ready received start finish end", f"run blocked deserialize cpu {waits}")}
+        FROM tasks t LEFT JOIN nodes n ON n.node = t.node LEFT JOIN processes p ON p.process = t.process
+        WHERE t.idx {_CHOSEN} ORDER BY t.idx""",
+        chosen,
+    )
+
+    def counted(name: str, rows: list[dict[str, Any]]) -> dict[str, Any]:
+        return {"total": max((row.pop("total") for row in rows), default=0), name: rows}
+
+    for task in tasks:
+        number = task["idx"]
+        task.update({name: counted("tasks", found[number]) for name, found in relatives.items()})
+        task.update(attempts=attempts[number], spans=counted("spans", spans[number]))
+        task["why_waited"] = WAIT_REASONS.get(task["wait_reason"], task["wait_reason"])
+        task["why_placed"] = PLACE_REASONS.get(task["place_reason"], task["place_reason"])
+    return tasks

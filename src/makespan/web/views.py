@@ -1,0 +1,117 @@
+"""What each page shows of a run, for the server and the saved report alike."""
+
+from typing import Any
+
+import numpy as np
+
+from makespan.analysis.explain import Analysis
+from makespan.analysis.graph import DRIVER
+from makespan.analysis.paths import CAUSES
+from makespan.analysis.report import build_report, function_rows
+from makespan.trace.run import Run
+from makespan.trace.schema import quote_name
+from makespan.trace.store import StoredRun
+from makespan.web.cache import Entry
+from makespan.web.layout import arrange
+from makespan.web.schedule import MAX_JOBS, Intervals, ranked_names, recorded_schedule, seconds_sql
+
+MAX_ROWS = 1000
+_NAMED_FUNCTIONS = 200
+_BINS = 24
+
+
+def summary(stored: StoredRun) -> dict[str, Any]:
+    """What the manifest alone can tell."""
+    manifest = stored.manifest
+    return {
+        "id": manifest.id,
+        "name": manifest.program or manifest.imported_from or manifest.id,
+        "state": stored.state,
+        "live": stored.state == "running",
+        "started_s": manifest.start_ns / 1e9,
+        "engines": manifest.engines,
+        "policy": manifest.policy,
+        "imported": manifest.imported_from is not None,
+        "notes": manifest.notes,
+        "tasks": manifest.tasks,
+        "duration_s": manifest.makespan_s,
+    }
+
+
+def run_facts(run: Run) -> dict[str, Any]:
+    has_rows = (f"EXISTS (FROM {quote_name(name)}) AS {quote_name(name)}" for name in run.tables)
+    return summary(StoredRun(run.folder, run.manifest, run.state)) | {
+        "tasks": run.task_count,
+        "origin_s": run.start_ns / 1e9,
+        "duration_s": (run.finish_ns - run.start_ns) / 1e9,
+        "tables": run.row(f"SELECT {', '.join(has_rows)}"),
+        # In the order of their colours.
+        "functions": ranked_names(run, "function", _NAMED_FUNCTIONS),
+        "jobs": ranked_names(run, "job", MAX_JOBS),
+    }
+
+
+def overview(analysis: Analysis) -> dict[str, Any]:
+    return build_report(analysis) | {"causes": CAUSES}
+
+
+def recorded_timeline(analysis: Analysis) -> Entry:
+    """A live run's has no critical path, so that new tasks appear sooner."""
+    schedule = recorded_schedule(analysis.run)
+    if analysis.run.task_count and not analysis.run.live:
+        graph, ideal = analysis.graph, analysis.ideal
+        schedule.critical = np.zeros(graph.task_count, bool)
+        schedule.critical[analysis.path.tasks] = True
+        schedule.slack_s = ideal.slack_ns / 1e9
+        in_task = graph.task != DRIVER
+        start_ns = ideal.start_ns[in_task]
+        schedule.potential = Intervals(start_ns / 1e9, (start_ns + graph.run_ns[in_task]) / 1e9)
+    return arrange(schedule)
+
+
+def functions(analysis: Analysis) -> dict[str, Any]:
+    """Each has a histogram of its run times, in bins of equal ratio from its shortest to its longest."""
+    rows = function_rows(analysis) if analysis.run.task_count else []
+    found = analysis.run.rows(
+        f"""WITH timed AS (
+            SELECT function, task, greatest(run_ns, 1) AS ns FROM tasks
+            WHERE run_ns NOT NULL AND function IN (SELECT unnest(?::VARCHAR[]))
+        ), ranges AS (
+            SELECT function, min(ns) AS least_ns, max(ns) AS most_ns, quantile_cont(ns, 0.95) / 1e9 AS p95_s
+            FROM timed GROUP BY function
+        ), bins AS (
+            SELECT function, count(*) AS tasks, arg_max(task, ns) AS longest,
+                floor({_BINS} * ln(ns / least_ns) / ln((most_ns + 1) / least_ns))::INT AS bin
+            FROM timed JOIN ranges USING (function) GROUP BY ALL
+        )
+        SELECT function, least_ns / 1e9 AS min_s, p95_s, filled FROM ranges JOIN (
+            SELECT function, list({{'bin': bin, 'tasks': tasks, 'longest': longest}} ORDER BY bin) AS filled
+            FROM bins GROUP BY function
+        ) USING (function)""",
+        [[row["function"] for row in rows[:MAX_ROWS]]],
+    )
+    by_name = {row["function"]: row for row in found}
+    return {
+        "total": len(rows),
+        "bins": _BINS,
+        "functions": [row | by_name.get(row["function"], {"filled": []}) for row in rows[:MAX_ROWS]],
+    }
+
+
+def actors(run: Run) -> dict[str, Any]:
+    rows = run.rows(
+        f"""SELECT actor, class_name, node, max_concurrency, calls, restarts, utilisation, methods,
+            run_ns / 1e9 AS work_s, mailbox_ns / 1e9 / nullif(calls, 0) AS mean_mailbox_s,
+            (ready_ns - created_ns) / 1e9 AS start_up_s, {seconds_sql(run, "ended_ns")} AS ended_s,
+            count(*) OVER () AS total
+        FROM actors LEFT JOIN (
+            SELECT actor, list(method ORDER BY method.work_s DESC) AS methods FROM (
+                SELECT actor, {{
+                    'function': function, 'calls': count(*), 'failed': count(*) FILTER (outcome = 'failed'),
+                    'work_s': sum(run_ns) / 1e9, 'median_s': median(run_ns) / 1e9, 'max_s': max(run_ns) / 1e9,
+                    'mean_mailbox_s': avg(wait_mailbox_ns) / 1e9, 'max_mailbox_s': max(wait_mailbox_ns) / 1e9
+                }} AS method FROM tasks WHERE kind = 'actor_call' GROUP BY actor, function
+            ) GROUP BY actor
+        ) USING (actor) ORDER BY run_ns DESC, actor LIMIT {MAX_ROWS}"""
+    )
+    return {"total": max((row.pop("total") for row in rows), default=0), "actors": rows}
