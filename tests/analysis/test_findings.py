@@ -59,7 +59,12 @@ def large_result(faulty):
 
 
 def slow_deserialization(faulty):
-    return task("a", 2, 1, fetch=2, deserialize_ns=ns(2 if faulty else 0.01))
+    return task("a", 2, 1, fetch=2, deserialize_ns=ns(2 if faulty else 0.01), input_bytes=500)
+
+
+def first_imports(faulty):
+    first = task("a", 2, 1, fetch=2, deserialize_ns=ns(2 * faulty), input_bytes=500)
+    return [first, task("b", 3, 1, deps=["a"], deserialize_ns=0, input_bytes=500)]
 
 
 def worker_startup(faulty):
@@ -94,7 +99,8 @@ def retries(faulty):
         (large_transfer, "large_transfers", 3, "900 MB was made on other nodes", (1, 5)),
         (large_result, "large_transfers", 2, "2.00 s to get", (0, 1)),
         (slow_deserialization, "slow_deserialization", 2, "2.00 s deserialising", (0, 2)),
-        (worker_startup, "worker_startup", 2, "1 task waited 2.00 s", (1, 3)),
+        (worker_startup, "worker_startup", 2, "1 task waited 2.00 s", (0, 3)),
+        (first_imports, "worker_startup", 2, "1 task waited 2.00 s", (0, 2)),
         (unused_cpus, "unused_cpus", 3, "used 25%", (0, 4)),
         (idle_actor, "unused_cpus", 3, "1 actor held up to 3 CPUs", (0, 4)),
         (retries, "retries", 3, "OSError: no", (0, 2)),

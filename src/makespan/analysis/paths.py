@@ -9,7 +9,7 @@ from makespan.analysis.graph import DRIVER, CausalGraph
 from makespan.trace.causality import Integers, push_later, view
 
 CAUSES = {
-    "get": "getting results",
+    "get": "in get or wait",
     "inputs": "waiting for inputs",
     "scheduler": "waiting for the scheduler",
     "engine": "waiting for the engine",

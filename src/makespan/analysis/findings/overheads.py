@@ -14,6 +14,7 @@ from makespan.analysis.text import counted, seconds, shorten, size
 _SMALL_TASK_S = 0.01
 _LEAST_SMALL_TASKS = 100
 _LARGE_BYTES = 2**20
+_TRIVIAL_BYTES = 32
 # An engine may copy inputs before a worker takes the task up. That wait is put down to the copy only
 # as far as a slow network, of 100 MB/s, would explain it.
 _SLOW_NS_PER_BYTE = 10
@@ -111,21 +112,36 @@ def _delivery_ns(measures: Measures) -> np.ndarray:
     return np.bincount(task, late_ns * share, graph.task_count)
 
 
+def _first_imports_ns(measures: Measures) -> np.ndarray:
+    """By task: the part of deserialising that is a new worker's imports, and not down to the arguments."""
+    tasks = measures.tasks
+    query = "SELECT arg_min(idx, received_ns) AS idx FROM tasks WHERE process IS NOT NULL GROUP BY process"
+    first = np.zeros(len(tasks.function), bool)
+    first[measures.run.arrays(query)["idx"]] = True
+    later = tasks.started & ~first
+    later_tasks = measures.sum_by_function(later)
+    usual_ns = measures.sum_by_function(tasks.deserialize_ns * later) / np.maximum(1, later_tasks)
+    # With no later task to compare with, only next to no arguments can be cleared of blame.
+    most_bytes = np.where(later_tasks > 0, _LARGE_BYTES, _TRIVIAL_BYTES)[tasks.function]
+    excess_ns = np.maximum(0, tasks.deserialize_ns - usual_ns[tasks.function])
+    return np.where(first & (tasks.input_bytes < most_bytes), excess_ns, 0)
+
+
 def slow_deserialization(measures: Measures) -> Iterator[Finding]:
     tasks = measures.tasks
-    total_ns = measures.sum_by_function(tasks.deserialize_ns)
+    cost_ns = tasks.deserialize_ns - _first_imports_ns(measures)
+    total_ns = measures.sum_by_function(cost_ns)
     for function in largest(total_ns * (total_ns >= measures.sum_by_function(tasks.run_ns) / 5)):
         row, chosen = measures.functions[function], tasks.function == function
-        worst = int(np.argmax(tasks.deserialize_ns * chosen))
-        on_path_ns = measures.path.by_task_ns(len(chosen), "deserialize")[chosen].sum()
+        worst = int(np.argmax(cost_ns * chosen))
+        on_path_ns = np.minimum(cost_ns, measures.path.by_task_ns(len(chosen), "deserialize"))[chosen].sum()
         yield Finding(
             "slow_deserialization",
             f"Arguments of {shorten(row['function'])} are slow to deserialise",
             f"{counted(row['tasks'], 'task')} spent {seconds(total_ns[function] / 1e9)} deserialising and "
-            f"{seconds(row['work_s'])} running. "
-            f"The slowest took {seconds(tasks.deserialize_ns[worst] / 1e9)}.",
+            f"{seconds(row['work_s'])} running. The slowest took {seconds(cost_ns[worst] / 1e9)}.",
             "Pass NumPy or Arrow data, which needs no copy, instead of many Python objects, "
-            "or load a shared object once in an actor. A worker's first imports count here too.",
+            "or load a shared object once in an actor.",
             at_stake_s(measures, total_ns[function], on_path_ns),
             measures.offset_s(tasks.received_ns[worst]),
             measures.offset_s(tasks.start_ns[worst]),
@@ -135,21 +151,22 @@ def slow_deserialization(measures: Measures) -> Iterator[Finding]:
 
 
 def worker_startup(measures: Measures) -> Iterator[Finding]:
-    tasks = measures.tasks
-    waits_ns = tasks.wait_worker_ns
+    tasks, path = measures.tasks, measures.path
+    imports_ns = _first_imports_ns(measures)
+    waits_ns = tasks.wait_worker_ns + imports_ns
     if waits_ns.any():
         worst = int(np.argmax(waits_ns))
-        taken_ns = tasks.received_ns[worst] - tasks.retry_ns[worst]
+        on_path_ns = np.minimum(waits_ns, path.by_task_ns(len(waits_ns), "worker_start", "deserialize")).sum()
         yield Finding(
             "worker_startup",
             "Tasks wait for workers to start",
             f"{counted(int(np.count_nonzero(waits_ns)), 'task')} waited {seconds(waits_ns.sum() / 1e9)} "
-            f"in all for a new worker process, the longest {seconds(waits_ns[worst] / 1e9)}.",
+            f"in all for a new worker and its first imports, the longest {seconds(waits_ns[worst] / 1e9)}.",
             "Reuse workers: keep the cluster up between jobs, use few runtime environments, "
             "and avoid max_calls and short-lived actors.",
-            at_stake_s(measures, waits_ns.sum(), measures.path.spent_ns["worker_start"].sum()),
-            measures.offset_s(taken_ns - waits_ns[worst]),
-            measures.offset_s(taken_ns),
+            at_stake_s(measures, waits_ns.sum(), on_path_ns),
+            measures.offset_s(tasks.decided_ns[worst]),
+            measures.offset_s(tasks.start_ns[worst]),
             task_id(measures, worst),
             tasks.function_names[tasks.function[worst]],
         )

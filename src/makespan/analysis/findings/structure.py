@@ -200,8 +200,8 @@ def unused_cpus(measures: Measures) -> Iterator[Finding]:
             use += f" to run {percent(row['used_s'] / row['reserved_s'])} of the time."
             advice = "Give the actors fewer CPUs, or end them once they are no longer needed."
         else:
-            use = f"{counted(row['count'], 'task')} held {row['reserved_s']:,.1f} CPU-seconds, up to "
-            use += f"{row['cpus']:g} at a time each, and used {percent(row['used_s'] / row['reserved_s'])}."
+            use = f"{counted(row['count'], 'task')} asked for up to {row['cpus']:g} CPU each, and used "
+            use += f"{percent(row['used_s'] / row['reserved_s'])} of {row['reserved_s']:,.1f} CPU-seconds."
             advice = (
                 "Ask for fewer CPUs, or for a fraction of one if the tasks wait for I/O. This does not apply "
                 "if they compute in child processes, or if the nodes have fewer real cores than they offer."
