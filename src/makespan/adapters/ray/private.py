@@ -124,7 +124,7 @@ def parameters(seam: str) -> tuple[str, ...]:
 def replace(seam: str, function: Callable[..., Any]) -> None:
     owner, name = _SEAMS[seam]
     # Pickles name the function that receives refs, so it must go by Ray's name.
-    functools.update_wrapper(function, _stock[seam])
+    functools.update_wrapper(function, stock(seam))
     try:
         setattr(owner, name, function)
     except TypeError:  # a compiled class: write to the dictionary behind its read-only view

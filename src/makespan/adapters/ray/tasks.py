@@ -44,7 +44,7 @@ class Shape:
 
 def read_shape(function: Any, call_values: tuple[Any, ...], program: str) -> Shape:
     names = private.parameters("submit_task")
-    call = {
+    call: dict[str, Any] = {
         name: dict(value) if type(value) is dict else value
         for name, value in zip(names, call_values, strict=True)
     }
