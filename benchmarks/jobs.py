@@ -1,0 +1,58 @@
+"""Starts a workload with `python` or `makespan run`, and reads its figures."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+MAKESPAN = [sys.executable, "-m", "makespan"]
+JOB_TIMEOUT_S = 900
+
+
+class Job:
+    def __init__(
+        self, command: Sequence[object], options: Sequence[str] | None, env: Mapping[str, str]
+    ) -> None:
+        """`options` are those of `makespan run`, or None for the stock engine."""
+        self._scratch = tempfile.TemporaryDirectory()
+        self._run = None if options is None else Path(self._scratch.name, "run")
+        self._log = Path(self._scratch.name, "stderr")
+        launcher = [sys.executable] if options is None else [*MAKESPAN, "run", "--out", self._run, *options]
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(
+                [str(word) for word in (*launcher, *command)],
+                env={**os.environ, **env},
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            )
+
+    def wait_for_line(self, text: str) -> None:
+        if not any(line.startswith(text) for line in self._process.stdout or ()):
+            self.figures()
+
+    def figures(self) -> dict:
+        """What it printed, and under makespan the share of tasks that ran where the service said."""
+        with self._scratch:
+            try:
+                output, _ = self._process.communicate(timeout=JOB_TIMEOUT_S)
+            finally:
+                self._process.kill()
+            results = [line[7:] for line in output.splitlines() if line.startswith("RESULT ")]
+            if self._process.returncode or not results:
+                raise SystemExit(f"{self._process.args} failed:\n{self._log.read_text()[-4000:]}")
+            figures = json.loads(results[-1])
+            if self._run is not None:
+                figures["decided"] = _decided_share(self._run)
+            return figures
+
+
+def _decided_share(folder: Path) -> float | None:
+    import makespan
+
+    with makespan.open_run(folder) as run:
+        row = run.row("SELECT avg((decided_by = 'service')::INT) AS share FROM tasks WHERE kind = 'task'")
+    return row["share"]
