@@ -56,6 +56,13 @@ def burn_for(cpu_s):
         planted_hot_function(2_000)
 
 
+def burn_between_system_calls(cpu_s):
+    end_s = time.thread_time() + float(cpu_s)
+    while time.thread_time() < end_s:
+        planted_hot_function(40_000)
+        os.path.exists("/")
+
+
 def nap(duration_s):
     time.sleep(float(duration_s))
 

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -34,8 +35,14 @@ def wait_for(condition, timeout_s=90):
     return result
 
 
+def complete(coroutine):
+    """On a thread, since Playwright keeps an event loop running on this one."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(asyncio.run, coroutine).result()
+
+
 def live_processes(folder):
-    return asyncio.run(JobClient.of(folder, {}).processes())
+    return complete(JobClient.of(folder, {}).processes())
 
 
 def running_functions(folder):
@@ -141,7 +148,7 @@ class PlainJob:
                 live_processes(self.folder),
                 lambda: stack.enter_context(open_run(self.folder)),
             )
-        profile = asyncio.run(client.take(options, target))
+        profile = complete(client.take(options, target))
         return profile, profile_path(self.folder, profile.file).read_text()
 
     def finish(self):

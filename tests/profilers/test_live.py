@@ -77,8 +77,9 @@ def test_all_workers_are_merged_and_a_node_selects_its_own(job, worker, other_wo
         assert refusal(job, "stack", pid=worker.pid, node="node-b").status == 404
 
 
-def test_an_idle_target_is_explained(job, other_worker):
-    assert "was idle" in str(refusal(job, "cpu", worker=other_worker.process))
+@pytest.mark.parametrize("kind", ["cpu", "memory"])
+def test_an_idle_target_is_explained(job, other_worker, kind):
+    assert "was idle" in str(refusal(job, kind, worker=other_worker.process))
 
 
 def test_only_the_jobs_processes_are_targets(job, worker):

@@ -26,7 +26,7 @@ def cpu_run(tmp_path_factory):
         first.wait()
         release(fifo)
         third.wait()
-        third.run("nap", 0.5, deps=(waiting,))
+        third.run("nap", 1.0, deps=(waiting,))
         job.finish()
     with open_run(job.folder) as run:
         yield run
@@ -42,7 +42,7 @@ def test_samples_of_all_workers_are_merged_by_function(cpu_run):
 
 def test_waiting_counts_only_with_idle(cpu_run):
     assert own_by_function(cpu_run).get("nap", 0) < 0.1
-    assert own_by_function(cpu_run, idle=True)["nap"] >= 0.45
+    assert own_by_function(cpu_run, idle=True)["nap"] >= 0.95
 
 
 def test_the_command_shows_the_critical_path_alone(cpu_run, tmp_path):
@@ -62,6 +62,15 @@ def test_tasks_shorter_than_pythons_switch_interval_are_sampled(tmp_path):
     with open_run(job.folder) as run:
         own = own_by_function(run, function="burn_for")
     assert sum(own.values()) >= 1.2
+    assert own["planted_hot_function"] > 0.3
+
+
+def test_samples_do_not_gather_where_the_gil_is_released(tmp_path):
+    with PlainJob(tmp_path, whole_job="cpu") as job:
+        job.add_worker().run("burn_between_system_calls", 2.0)
+        job.finish()
+    with open_run(job.folder) as run:
+        own = own_by_function(run, function="burn_between_system_calls")
     assert max(own, key=own.get) == "planted_hot_function"
 
 

@@ -22,7 +22,7 @@ from makespan.profilers.channel import Channel
 from makespan.profilers.errors import ProfilingError
 from makespan.profilers.programs import helper_command, settle_in
 from makespan.profilers.settings import Options
-from makespan.profilers.stacks import Capture, printable
+from makespan.profilers.stacks import NO_PYTHON_FRAME, Capture, printable
 from makespan.profilers.task_board import board_path, read_board
 from makespan.protocol.framing import MAX_FRAME_BYTES
 
@@ -33,7 +33,7 @@ _EXITED = "The target exited before the profile was complete."
 _EXITED_MIDWAY = "The target exited midway, so this shows only the time until then."
 _IDLE = {
     "cpu": "The target was idle: none of its threads used the CPU. Turn on `idle` to see where it waits.",
-    "memory": "The target was idle: no memory that it allocated was {}. Only new allocations are seen, "
+    "memory": "The target was idle: its Python code {} no memory. Only new allocations are seen, "
     "and small Python objects only with `trace_python_allocators`.",
 }
 
@@ -215,14 +215,14 @@ class Agent:
                 helper_command("tracker", str(file), view, python=member.python)
             )
         capture = msgspec.msgpack.decode(output, type=Capture) if status == 0 else Capture()
-        if capture.tracks:
+        if set(capture.frames) - {NO_PYTHON_FRAME}:  # an engine's native threads are never still
             return messages.Inspected(capture=capture, notes=[_EXITED_MIDWAY] if exiting else [])
         if exiting:
             raise ProfilingError(_EXITED, HTTPStatus.GONE)
         if status != 0:
             cause = printable(complaints.strip().rpartition("\n")[2])
             raise ProfilingError(f"memray could not read what it recorded: {cause}")
-        raise ProfilingError(_IDLE["memory"].format("left at the end" if options.leaks else "seen"))
+        raise ProfilingError(_IDLE["memory"].format("leaked" if options.leaks else "allocated"))
 
 
 def main() -> None:

@@ -4,7 +4,6 @@ It needs no ptrace rights, and it knows each sample's task, which a sampler outs
 """
 
 import contextlib
-import os
 import sys
 import threading
 import time
@@ -12,21 +11,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 
-from makespan.profilers.stacks import Stack, frame_label
+from makespan.profilers.stacks import OWN_FOLDER, Stack, frame_label
 from makespan.trace import context
 from makespan.trace.recorder import Recorder
 from makespan.trace.records.profiles import ProfileSample
 
-_INTERVAL_S = 0.02
+_INTERVAL_S = 0.04
 _IDLE_INTERVAL_S = 0.5
 _REPORT_INTERVAL_S = 1.0
-# Outside tasks, a thread that used less since its last sample counts as waiting.
+# A thread that used less since its last sample counts as waiting.
 _BUSY_NS = 2_000_000
-# A task that ends within Python's switch interval hands over the GIL only when it is done, so it would
-# never be sampled. While tasks are that short, the interval is shortened.
-_SHORT_TASK_NS = 20_000_000
-_SHORT_SWITCH_INTERVAL_S = 0.0002
-_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# A thread keeps the GIL for the switch interval after the sampler asks for it, so samples gather where
+# it lets go by itself: at its next system call or its task's end. A short interval is cheap while one thread
+# runs, and costly while several do.
+_SHORT_SWITCH_INTERVAL_S = 0.000_1
+# The sampler polls at that interval during a call that keeps the GIL, so it gives it up beyond this budget.
+_MAX_CPU_SHARE = 0.02
+_START_ALLOWANCE_S = 1.0
 
 _Place = tuple[tuple[CodeType, int], ...]
 
@@ -38,7 +39,6 @@ class _Running:
     thread: int
     # The engine's frames around the task, which are left out.
     outer: set[CodeType]
-    start_ns: int
     # The clocks at its last sample.
     wall_ns: int
     cpu_ns: int
@@ -60,7 +60,6 @@ class CpuSampler:
     _cpu_outside_ns: dict[int, int] = field(default_factory=dict)
     _lock: threading.Lock = field(default_factory=threading.Lock)
     _task_began: threading.Event = field(default_factory=threading.Event)
-    _usual_switch_interval_s: float | None = None
     _reported_s: float = 0.0
 
     def start(self) -> None:
@@ -74,17 +73,9 @@ class CpuSampler:
         if task is None or task.recorder is not self.recorder or ident in self._running:
             yield
             return
-        now_ns = time.monotonic_ns()
         outer = {frame.f_code for frame in callers(sys._getframe())}
-        running = _Running(
-            task.attempt.task,
-            function,
-            threading.get_native_id(),
-            outer,
-            now_ns,
-            now_ns,
-            time.thread_time_ns(),
-        )
+        clocks = time.monotonic_ns(), time.thread_time_ns()
+        running = _Running(task.attempt.task, function, threading.get_native_id(), outer, *clocks)
         self._running[ident] = running
         if not self._task_began.is_set():
             self._task_began.set()
@@ -103,7 +94,6 @@ class CpuSampler:
                 self._charge(running, None, self._last_places.get(running.function, ()), now_ns, cpu_ns)
             else:
                 self._charge(running, running.task, running.place, now_ns, cpu_ns)
-            self._switch_quickly(now_ns - running.start_ns < _SHORT_TASK_NS)
 
     def _charge(self, running: _Running, task: str | None, place: _Place, now_ns: int, cpu_ns: int) -> None:
         used = self._used.setdefault((task, running.function, place), _Used())
@@ -112,35 +102,36 @@ class CpuSampler:
         running.cpu_ns, running.wall_ns = cpu_ns, now_ns
 
     def _run(self) -> None:
-        while not self.recorder._closed:
-            self._task_began.clear()
+        since_s = time.monotonic() - _START_ALLOWANCE_S
+        while not self.recorder.closed:
             with self._lock:
-                busy = self._sample()
-            if not busy:
+                busy_threads = self._sample()
+            if not (busy_threads or self._running or self._task_began.is_set()):
                 self._task_began.wait(_IDLE_INTERVAL_S)
-            time.sleep(_INTERVAL_S)
-        with self._lock:
-            self._switch_quickly(False)
+            self._task_began.clear()
+            unsampled = sum(each.place is None for each in list(self._running.values()))
+            over_budget = time.thread_time() > _MAX_CPU_SHARE * (time.monotonic() - since_s)
+            if busy_threads + unsampled > 1 or over_budget:
+                time.sleep(_INTERVAL_S)
+            else:
+                _sleep_with_short_switch_interval()
         # A new list, since a task's thread may be going through the old one.
         context.task_observers = [each for each in context.task_observers if each != self._observe]
 
-    def _sample(self) -> bool:
-        """False if the process is idle."""
-        now_ns, frames = time.monotonic_ns(), sys._current_frames()
-        tasks = dict(self._running)
-        for ident, running in tasks.items():
+    def _sample(self) -> int:
+        """Returns how many threads were busy."""
+        frames, now_ns, busy = sys._current_frames(), time.monotonic_ns(), 0
+        for ident, running in list(self._running.items()):
             if place := _place(frames.pop(ident, None), running.outer):
                 running.place = self._last_places[running.function] = place
-                self._charge(running, running.task, place, now_ns, _cpu_ns(running.thread) or running.cpu_ns)
-        if self._usual_switch_interval_s and any(
-            now_ns - each.start_ns > _SHORT_TASK_NS for each in tasks.values()
-        ):
-            self._switch_quickly(False)
-        return self._sample_other_threads(frames) or bool(tasks)
+                cpu_ns = _cpu_ns(running.thread) or running.cpu_ns
+                busy += cpu_ns - running.cpu_ns >= _BUSY_NS
+                self._charge(running, running.task, place, now_ns, cpu_ns)
+        return busy + self._sample_other_threads(frames)
 
-    def _sample_other_threads(self, frames: dict[int, FrameType]) -> bool:
+    def _sample_other_threads(self, frames: dict[int, FrameType]) -> int:
         """The driver, async actors, and threads that tasks or the engine started."""
-        busy = False
+        busy = 0
         for thread in threading.enumerate():
             if thread.ident not in frames or thread.native_id is None or thread.name.startswith("makespan-"):
                 continue
@@ -149,22 +140,14 @@ class CpuSampler:
             self._cpu_outside_ns[thread.ident] = cpu_ns
             if used_ns >= _BUSY_NS and (place := _place(frames[thread.ident], set())):
                 self._used.setdefault((None, None, place), _Used()).cpu_ns += used_ns
-                busy = True
+                busy += 1
         return busy
-
-    def _switch_quickly(self, wanted: bool) -> None:
-        if wanted and self._usual_switch_interval_s is None:
-            self._usual_switch_interval_s = sys.getswitchinterval()
-            sys.setswitchinterval(min(_SHORT_SWITCH_INTERVAL_S, self._usual_switch_interval_s))
-        elif not wanted and self._usual_switch_interval_s is not None:
-            sys.setswitchinterval(self._usual_switch_interval_s)
-            self._usual_switch_interval_s = None
 
     def _report(self) -> None:
         """A running task's samples gather for a while, which makes fewer rows."""
         with self._lock:
             held = {running.task for running in list(self._running.values())}
-            if time.monotonic() - self._reported_s > _REPORT_INTERVAL_S or self.recorder._closed:
+            if time.monotonic() - self._reported_s > _REPORT_INTERVAL_S or self.recorder.closed:
                 held, self._reported_s = set(), time.monotonic()
             due = {key: self._used.pop(key) for key in list(self._used) if key[0] not in held}
         for (task, function, place), used in due.items():
@@ -172,6 +155,15 @@ class CpuSampler:
             self.recorder.record(
                 ProfileSample(self.recorder.process, _labels(place), function, task, used.cpu_ns, wall_ns)
             )
+
+
+def _sleep_with_short_switch_interval() -> None:
+    usual_s = sys.getswitchinterval()
+    sys.setswitchinterval(min(_SHORT_SWITCH_INTERVAL_S, usual_s))
+    ours_s = sys.getswitchinterval()
+    time.sleep(_INTERVAL_S)
+    if sys.getswitchinterval() == ours_s:  # unless the program has chosen one meanwhile
+        sys.setswitchinterval(usual_s + 1e-7)  # it is cut to whole microseconds
 
 
 def callers(frame: FrameType | None) -> Iterator[FrameType]:
@@ -185,7 +177,7 @@ def _place(frame: FrameType | None, outer: set[CodeType]) -> _Place:
     place = [(each.f_code, each.f_lineno or 0) for each in callers(frame)]
     while place and (
         (code := place[-1][0]) in outer
-        or code.co_filename.startswith(_OWN_FOLDER)
+        or code.co_filename.startswith(OWN_FOLDER)
         or code.co_filename == contextlib.__file__
     ):
         place.pop()

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from makespan.model.errors import warn_once
 from makespan.profilers.job_cpu import callers
-from makespan.profilers.stacks import Stack, split_label
+from makespan.profilers.stacks import OWN_FOLDER, Stack, split_label
 from makespan.profilers.tracker import read_allocations, tracking_memory, wait_unless_exiting
 from makespan.trace import context
 from makespan.trace.recorder import Recorder
@@ -19,7 +19,6 @@ from makespan.trace.records.profiles import ProfileSample
 
 # Tasks that overlap share a window. On a worker that is never idle, a task's end closes an older one.
 _MAX_SHARED_WINDOW_S = 10.0
-_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class _Window:
@@ -69,10 +68,10 @@ class _Window:
     def _inside_task(self, stack: Stack) -> Stack | None:
         """Without the frames around the task. None for an allocation of the engine's or our own."""
         frames = [split_label(label)[:2] for label in stack]
-        if not frames[0][1] or frames[-1][1].startswith(_OWN_FOLDER):
+        if not frames[0][1] or frames[-1][1].startswith(OWN_FOLDER):
             return None
         around = itertools.takewhile(
-            lambda each: each in self.outer or each[1].startswith(_OWN_FOLDER), frames
+            lambda each: each in self.outer or each[1].startswith(OWN_FOLDER), frames
         )
         return stack[len(list(around)) :] or None
 
@@ -130,6 +129,6 @@ class TaskMemory:
                 self._window.outer = window.outer
 
     def _leave_with_job(self) -> None:
-        if self._recorder._closed:
+        if self._recorder.closed:
             # A new list, since a task's thread may be going through the old one.
             context.task_observers = [each for each in context.task_observers if each != self._observe]

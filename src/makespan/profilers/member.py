@@ -76,7 +76,7 @@ class Member:
             with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
                 if attempt:
                     time.sleep(attempt**2 / 2)
-                    if self._recorder._closed:
+                    if self._recorder.closed:
                         break
                     connection = self._register()
                 with connection:

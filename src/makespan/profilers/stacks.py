@@ -1,10 +1,13 @@
 """Weighted call stacks: what every profiler's output becomes, so that any number can be merged and drawn."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 
 import msgspec
 
+OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+NO_PYTHON_FRAME = "(no Python frame)"
 _LABEL = re.compile(r"(.*?) \((.*):(\d+)\)", re.DOTALL)
 
 Stack = tuple[str, ...]

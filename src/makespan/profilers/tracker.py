@@ -12,7 +12,7 @@ import msgspec
 
 from makespan.model.errors import UserError, import_extra
 from makespan.profilers.errors import ProfilingError
-from makespan.profilers.stacks import Stack, capture_of, frame_label
+from makespan.profilers.stacks import NO_PYTHON_FRAME, OWN_FOLDER, Stack, capture_of, frame_label
 
 _EXIT_TIMEOUT_S = 5.0
 _tracking = threading.Lock()
@@ -55,10 +55,16 @@ def read_allocations(file: str, leaks: bool) -> Iterator[tuple[Stack, int, int]]
         native, own_thread = reader.metadata.has_native_traces, reader.metadata.main_thread_id
         read = reader.get_leaked_allocation_records if leaks else reader.get_high_watermark_allocation_records
         for record in read(merge_threads=False):
-            if record.tid != own_thread and record.size:
-                frames = record.hybrid_stack_trace() if native else record.stack_trace()
+            frames = record.stack_trace()
+            if record.tid != own_thread and record.size and not _is_our_thread(frames):
+                frames = record.hybrid_stack_trace() if native else frames
                 stack = tuple(frame_label(*frame) for frame in reversed(frames))
-                yield stack or ("(no Python frame)",), record.size, record.n_allocations
+                yield stack or (NO_PYTHON_FRAME,), record.size, record.n_allocations
+
+
+def _is_our_thread(frames: list[tuple[str, str, int]]) -> bool:
+    files = (file for _, file, _ in reversed(frames) if file != threading.__file__)
+    return next(files, "").startswith(OWN_FOLDER)
 
 
 def main() -> None:
