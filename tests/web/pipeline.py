@@ -1,8 +1,6 @@
 """The Ray program whose run the page's tests look at."""
 
-import sys
 import time
-from pathlib import Path
 
 import ray
 
@@ -59,12 +57,6 @@ def validate():
     raise ValueError(HOSTILE)
 
 
-@ray.remote(num_cpus=2)
-def hold(gate):
-    while not Path(gate).exists():
-        time.sleep(0.02)
-
-
 def main():
     ray.init()
     index = Index.remote()
@@ -72,9 +64,6 @@ def main():
     added = [index.add.remote(embed.remote(size)) for size in cleaned[:8]]
     ray.get(evaluate.remote(index, *cleaned, *added))
     ray.wait([validate.options(name=HOSTILE).remote()])
-    if len(sys.argv) > 1:
-        # More than the cluster has room for, until the test has seen them live.
-        ray.get([hold.remote(sys.argv[1]) for _ in range(3)])
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ import sys
 
 import click
 
-from makespan.cli._services import server_option
 from makespan.model.errors import UserError
 
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1", "": "127.0.0.1"}
@@ -19,7 +18,7 @@ _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1", "": "127.0.0.1"}
 )
 @click.option("--no-browser", is_flag=True, help="Only print the link.")
 @click.option("--allow-host", "hosts", multiple=True, metavar="NAME", help="Also answer to this host name.")
-@server_option
+@click.option("--server", metavar="HOST:PORT", help="A shared service to show. [default: MAKESPAN_SERVER]")
 @click.option("--enable-profiling", is_flag=True, help="Let the page profile the processes of live runs.")
 def command(
     run: str | None,

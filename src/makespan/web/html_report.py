@@ -17,7 +17,7 @@ from makespan.analysis.explain import Analysis
 from makespan.model.errors import UserError
 from makespan.sim.whatif import Scenario
 from makespan.trace.run import Run
-from makespan.web import assets, views
+from makespan.web import assets, queries, views
 from makespan.web.context import to_json
 from makespan.web.potential import Potential
 from makespan.web.tasks import describe_tasks
@@ -49,7 +49,7 @@ def _responses(analysis: Analysis) -> dict[str, Any]:
         "overview": views.overview(analysis),
         "functions": views.functions(analysis),
         "actors": views.actors(run),
-        # QUERIES
+        **queries.report_responses(run),
     }
     timelines = {"timeline": Timeline("actual", views.recorded_timeline(analysis))}
     if 0 < run.task_count <= _MAX_PREDICTED_TASKS and not run.live:

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-WIDE_BUCKETS = 1.5
+WIDE_BUCKETS = 2
 # A rank packs, from the top: whether the bar matches a filter, its duration, and its place in the lanes.
 _MATCH_BIT = 62
 _PLACE_BITS = 31

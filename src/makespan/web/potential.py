@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -59,6 +60,7 @@ class Potential:
 
         last_attempt = np.searchsorted(recorded.attempts.task, task, side="right") - 1
         cpus_by_name = {node["node"]: node["cpus"] for node in recorded.nodes}
+        nodes: list[dict[str, Any]]
         if scenario.unlimited:
             node, nodes = np.zeros_like(task), [{"host": "Unlimited CPUs"}]
         else:

@@ -10,7 +10,6 @@ from makespan.analysis.compare import compare_runs
 from makespan.analysis.explain import Analysis
 from makespan.analysis.paths import CAUSES
 from makespan.client import admin
-from makespan.client.connect import service_endpoint
 from makespan.model.errors import UserError
 from makespan.policies import BUILT_IN
 from makespan.trace.run import Run
@@ -96,13 +95,13 @@ async def _compare(request: web.Request) -> web.Response:
 
 @routes.get("/api/service")
 async def _service(request: web.Request) -> web.Response:
-    """The service that was named, or else those of the running jobs and the one at the default address."""
+    """The service that was named, or else those of the running jobs."""
     named = request.app[SETTINGS].service
 
     def ask() -> dict[str, Any]:
         running = [stored for stored in request.app[RUNS].listed() if stored.state == "running"]
         advertised = [admin.advertised(stored.folder) for stored in running]
-        endpoints = [named] if named else [*filter(None, advertised), service_endpoint(admin.DEFAULT_ADDRESS)]
+        endpoints = [named] if named else list(filter(None, advertised))
         services, problems = {}, []
         for endpoint in dict.fromkeys(endpoints):
             try:

@@ -100,7 +100,8 @@ class Runs:
         return self._folders.get(run_id)
 
     def open(self, folder: Path) -> OpenRun:
-        opened = self._open[folder] = self._open.pop(folder, None) or OpenRun(folder)
+        opened = self._open.pop(folder) if folder in self._open else OpenRun(folder)
+        self._open[folder] = opened
         for oldest in list(self._open)[:-_MAX_OPEN_RUNS]:
             del self._open[oldest]
         return opened

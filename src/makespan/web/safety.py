@@ -9,15 +9,17 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from makespan.model.errors import UserError
+from makespan.profilers.flamegraph import SCRIPT_SOURCE
 from makespan.web.background import Pending
 from makespan.web.context import SETTINGS, Settings, json_response
 
 # The page and its assets hold nothing of any run.
 PUBLIC_ROUTES = ("page", "static")
 PAGE_POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; connect-src 'self'; "
-    "img-src 'self' data: blob:; frame-src 'self' blob:; base-uri 'none'; form-action 'none'; "
-    "frame-ancestors 'none'"
+    # A frame inherits this, so it names the one script of a flame graph too.
+    f"default-src 'none'; script-src 'self' {SCRIPT_SOURCE}; style-src 'self' 'unsafe-inline'; "
+    "connect-src 'self'; img-src 'self' data: blob:; frame-src 'self' blob:; base-uri 'none'; "
+    "form-action 'none'; frame-ancestors 'none'"
 )
 _DATA_POLICY = "default-src 'none'; sandbox"
 

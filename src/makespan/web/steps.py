@@ -19,13 +19,14 @@ class Steps(NamedTuple):
     @classmethod
     def of_intervals(cls, functions: Sequence[tuple[np.ndarray, np.ndarray, np.ndarray | float]]) -> Self:
         """Each function is the sum of its intervals: their begins, ends and weights. NaN leaves one out."""
-        times, levels, areas = [np.empty(0)], [np.empty(0)], [np.empty(0)]
+        times: list[np.ndarray] = [np.empty(0)]
+        levels, areas = times.copy(), times.copy()
         for begin_s, end_s, weight in functions:
             real = end_s > begin_s
             weights = np.nan_to_num(np.broadcast_to(weight, real.shape)[real])
             time_s, position = np.unique(np.r_[begin_s[real], end_s[real]], return_inverse=True)
-            level = np.cumsum(np.bincount(position, np.r_[weights, -weights], len(time_s)))
-            level = level.round(6).clip(0).astype(float)
+            changes = np.bincount(position, np.r_[weights, -weights], len(time_s))
+            level = np.cumsum(changes, dtype=float).round(6).clip(0)
             times.append(time_s)
             levels.append(level)
             areas.append(np.r_[0.0, np.cumsum(level[:-1] * np.diff(time_s))][: len(time_s)])

@@ -43,7 +43,8 @@ export async function apiFetch(path, params, init = {}) {
 
 function fromReport(path, params) {
   const key = path.slice(runPath(report.run).length + 1) + queryString(params);
-  if (path.startsWith(runPath(report.run)) && Object.hasOwn(report.responses, key)) return report.responses[key];
+  if (path.startsWith(runPath(report.run)) && Object.hasOwn(report.responses, key))
+    return report.responses[key];
   throw failure("This report does not include that. Open the run with `makespan ui` to see all of it.", 404);
 }
 
@@ -83,7 +84,10 @@ export function useApi(path, params, { version, refreshMs } = {}) {
     let timer;
     update({ settled: false });
     getJson(path, params, { signal: controller.signal, onProgress: (progress) => update({ progress }) })
-      .then((data) => ({ data, error: undefined }), (error) => ({ error }))
+      .then(
+        (data) => ({ data, error: undefined }),
+        (error) => ({ error }),
+      )
       .then((result) => {
         update({ ...result, version, settled: true, progress: undefined });
         if (refreshMs && !controller.signal.aborted) timer = setTimeout(() => setRound(round + 1), refreshMs);

@@ -10,6 +10,7 @@ import { OverviewPage } from "./pages/overview.js";
 import { RunsPage } from "./pages/runs.js";
 import { ServicePage } from "./pages/service.js";
 import { ProfilesPage } from "./profiling.js";
+import { QueriesPage } from "./queries.js";
 import { href, runHref, useRoute } from "./route.js";
 import { store } from "./storage.js";
 import { toggleTheme } from "./theme.js";
@@ -23,7 +24,7 @@ const RUN_PAGES = [
   { path: "timeline", title: "Timeline", Page: TimelinePage, fills: true },
   { path: "functions", title: "Functions", Page: FunctionsPage },
   { path: "actors", title: "Actors", Page: ActorsPage },
-  // QUERIES
+  { path: "queries", title: "Queries", Page: QueriesPage, shown: (run) => run.tables.queries },
   { path: "profiles", title: "Profiles", Page: ProfilesPage, shown: () => !isReport },
 ];
 const PAGES = [
@@ -89,7 +90,9 @@ function App() {
   const settings = useApi(isReport ? null : "/api/settings");
   const state = useApi(runId ? runPath(runId) : null, null, { refreshMs: live ? LIVE_REFRESH_MS : null });
   const run = state.data;
-  const page = runId ? RUN_PAGES.find((p) => p.path === (path[2] ?? "")) : PAGES.find((p) => p.path === (path[0] ?? ""));
+  const page = runId
+    ? RUN_PAGES.find((p) => p.path === (path[2] ?? ""))
+    : PAGES.find((p) => p.path === (path[0] ?? ""));
   const runPages = RUN_PAGES.filter((each) => each === page || !each.shown || (run && each.shown(run)));
   const runLink = (each) => runHref(runId, each.path);
   const link = (each) => href([each.path].filter(Boolean), each.path === "compare" ? { after: runId } : null);
@@ -113,8 +116,11 @@ function App() {
   return html`<header class="top">
       <a class="brand" href="#/">${LOGO}makespan</a>
       ${run && html`<span class="muted">/</span><span class="run-name" title=${run.id}>${run.name}</span>`}
-      ${run && run.state !== "finished" &&
-      html`<span class=${`badge ${run.live ? "live" : "failed"}`}>${run.live ? "live" : run.state}</span>`}
+      ${
+        run &&
+        run.state !== "finished" &&
+        html`<span class=${`badge ${run.live ? "live" : "failed"}`}>${run.live ? "live" : run.state}</span>`
+      }
       ${runId && html`<${Tabs} label="This run" pages=${runPages} current=${page} link=${runLink} />`}
       ${runId && html`<span class="spacer" />`}
       ${!isReport && html`<${Tabs} label="All runs" pages=${PAGES} current=${page} link=${link} />`}
@@ -123,10 +129,12 @@ function App() {
       <button class="quiet" aria-label="Keyboard shortcuts" title="Keys (?)" onClick=${() => setHelp(true)}>?</button>
     </header>
     <main>${body}</main>
-    ${help &&
-    html`<${Dialog} title="Keyboard shortcuts" onClose=${() => setHelp(false)}>
+    ${
+      help &&
+      html`<${Dialog} title="Keyboard shortcuts" onClose=${() => setHelp(false)}>
       <${Facts} items=${KEYS.map(([keys, text]) => [keys.split(" ").map((key) => (key === "…" ? "… " : html`<kbd>${key}</kbd>`)), text])} />
-    <//>`}`;
+    <//>`
+    }`;
 }
 
 takeTokenFromUrl();

@@ -19,13 +19,15 @@ export function seconds(value) {
 }
 
 /** A point on the time axis, with as many digits as tell it from one `step` away. */
-export function instant(value, step) {
+export function instant(value, step, asClock) {
   const digits = Math.min(9, Math.max(0, Math.ceil(-Math.log10(step) - 1e-9)));
   const rounded = Number(value.toFixed(digits));
-  if (rounded < 120) return `${rounded.toFixed(digits)} s`;
+  if (!asClock) return `${rounded.toFixed(digits)} s`;
   const rest = (rounded % 60).toFixed(digits).padStart(digits ? digits + 3 : 2, "0");
   const minutes = Math.floor(rounded / 60);
-  return `${Math.floor(minutes / 60)}:${twoPlaces(minutes % 60)}:${rest}`;
+  return minutes < 60
+    ? `${minutes}:${rest}`
+    : `${Math.floor(minutes / 60)}:${twoPlaces(minutes % 60)}:${rest}`;
 }
 
 export function bytes(value) {
@@ -43,6 +45,7 @@ export const times = (value) => (known(value) ? `${threeDigits(value)}×` : UNKN
 
 export function percent(fraction) {
   if (!known(fraction)) return UNKNOWN;
+  if (fraction > 0 && fraction < 0.0005) return "<0.1%";
   return `${(fraction * 100).toFixed(fraction !== 0 && Math.abs(fraction) < 0.0995 ? 1 : 0)}%`;
 }
 
@@ -57,6 +60,3 @@ export function resources(amounts) {
     .map(([name, amount]) => `${/memory/.test(name) ? bytes(amount) : count(amount)} ${name}`);
   return parts.join(", ") || UNKNOWN;
 }
-
-/** `waits_for_inputs` as `waits for inputs`. */
-export const words = (name) => name.replaceAll(/[_-]/g, " ");

@@ -39,7 +39,10 @@ export function colour(variable) {
     probe.style.color = `var(--${variable})`;
     const css = getComputedStyle(probe).color;
     probe.remove();
-    const rgb = css.match(/[\d.]+/g).slice(0, 3).map(Number);
+    const rgb = css
+      .match(/[\d.]+/g)
+      .slice(0, 3)
+      .map(Number);
     const brightness = 0.299 * rgb[0] + 0.587 * rgb[1] + 0.114 * rgb[2];
     resolved.set(variable, { css, rgb, ink: brightness > 128 ? "#10141a" : "#ffffff" });
   }

@@ -10,7 +10,9 @@ export { useEffect, useLayoutEffect, useMemo, useRef, useState };
 
 /** Our own messages mark commands with backticks. */
 export function Prose({ text }) {
-  return String(text ?? "").split(/`([^`]+)`/).map((part, index) => (index % 2 ? html`<code>${part}</code>` : part));
+  return String(text ?? "")
+    .split(/`([^`]+)`/)
+    .map((part, index) => (index % 2 ? html`<code>${part}</code>` : part));
 }
 
 export function Loading({ progress }) {
@@ -31,7 +33,9 @@ export function Empty({ title, children }) {
 /** Shows the state of a `useApi` call, and gives its data to the function in `children`. */
 export function Loaded({ state, children }) {
   if (state.data === undefined) {
-    return state.error ? html`<${ErrorBox} error=${state.error} />` : html`<${Loading} progress=${state.progress} />`;
+    return state.error
+      ? html`<${ErrorBox} error=${state.error} />`
+      : html`<${Loading} progress=${state.progress} />`;
   }
   return [state.error && html`<${ErrorBox} error=${state.error} />`, children(state.data)];
 }
@@ -100,8 +104,10 @@ export function Table({ columns, rows, sort }) {
         ${sorted.slice(0, limit).map((row) => html`<tr>${columns.map((column) => cell(row, column))}</tr>`)}
       </tbody>
     </table>
-    ${rows.length > limit &&
-    html`<button class="more" onClick=${() => setLimit(limit * 3)}>Show more of ${count(rows.length)}</button>`}
+    ${
+      rows.length > limit &&
+      html`<button class="more" onClick=${() => setLimit(limit * 3)}>Show more of ${count(rows.length)}</button>`
+    }
   </div>`;
 }
 

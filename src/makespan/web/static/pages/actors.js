@@ -14,18 +14,32 @@ function Actors({ run, data: { actors, total } }) {
   if (!actors.length) return html`<${Empty} title="No actors">This run created none.<//>`;
   const chosen = actors.find((actor) => actor.actor === params.actor) ?? actors[0];
   const columns = [
-    { key: "class_name", label: "Actor", render: (actor) => html`<a href=${runHref(run.id, "actors", { actor: actor.actor })}>${nameOf(actor)}</a>` },
+    {
+      key: "class_name",
+      label: "Actor",
+      render: (actor) =>
+        html`<a href=${runHref(run.id, "actors", { actor: actor.actor })}>${nameOf(actor)}</a>`,
+    },
     { key: "node", label: "Node", render: (actor) => shortId(actor.node) },
     numberColumn("calls", "Calls"),
     numberColumn("max_concurrency", "Concurrency"),
     numberColumn("work_s", "Work", seconds),
-    { key: "utilisation", label: "Busy", numeric: true, render: (actor) => html`<${Meter} fraction=${actor.utilisation} />` },
+    {
+      key: "utilisation",
+      label: "Busy",
+      numeric: true,
+      render: (actor) => html`<${Meter} fraction=${actor.utilisation} />`,
+    },
     numberColumn("mean_mailbox_s", "Mean wait in mailbox", seconds),
     numberColumn("start_up_s", "Start-up", seconds),
     numberColumn("restarts", "Restarts"),
   ];
   const methodColumns = [
-    { key: "function", label: "Method", render: (method) => html`<${FunctionLink} run=${run} name=${method.function} />` },
+    {
+      key: "function",
+      label: "Method",
+      render: (method) => html`<${FunctionLink} run=${run} name=${method.function} />`,
+    },
     numberColumn("calls", "Calls"),
     numberColumn("failed", "Failed"),
     numberColumn("work_s", "Work", seconds),

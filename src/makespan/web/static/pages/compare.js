@@ -35,11 +35,17 @@ function Comparison({ data }) {
   const { speedup, makespan_s: makespan } = data;
   const verdict = speedup >= 1 ? `${times(speedup)} as fast` : `${times(1 / speedup)} as slow`;
   const causes = Object.entries(data.path_s).filter(([, each]) => each.before || each.after);
-  const bar = (side) => html`<a href=${runHref(data[side].id)}>${capitalised(side)}: ${seconds(makespan[side])}</a>
+  const bar = (
+    side,
+  ) => html`<a href=${runHref(data[side].id)}>${capitalised(side)}: ${seconds(makespan[side])}</a>
     <${ShareBar} width=${makespan[side] / Math.max(makespan.before, makespan.after)}
       parts=${causeParts(Object.fromEntries(causes.map(([cause, each]) => [cause, each[side]])), data.causes)} />`;
   const causeRows = causes
-    .map(([cause, each]) => ({ ...each, format: seconds, label: [html`<${Swatch} colour=${CAUSE_COLOURS[cause]} />`, capitalised(data.causes[cause])] }))
+    .map(([cause, each]) => ({
+      ...each,
+      format: seconds,
+      label: [html`<${Swatch} colour=${CAUSE_COLOURS[cause]} />`, capitalised(data.causes[cause])],
+    }))
     .sort((a, b) => Math.abs(b.change) - Math.abs(a.change));
   const pair = (key, format) => (row) => `${format(row[key].before)} → ${format(row[key].after)}`;
   const functionColumns = [
@@ -49,7 +55,11 @@ function Comparison({ data }) {
     numberColumn("work", "Change in work", (value) => change(value, seconds)),
     numberColumn("path", "Change on the path", (value) => change(value, seconds)),
   ];
-  const functions = data.functions.map((row) => ({ ...row, work: row.work_s.change, path: row.path_s.change }));
+  const functions = data.functions.map((row) => ({
+    ...row,
+    work: row.work_s.change,
+    path: row.path_s.change,
+  }));
   return html`<h1>${speedup ? `The second run was ${verdict}` : "One of these runs has no tasks that ran"}</h1>
     <div class="columns">
       <${Card} title="Where the time went">
@@ -62,7 +72,8 @@ function Comparison({ data }) {
     </div>
     <${Card} title="Functions that changed most"><${Table} columns=${functionColumns} rows=${functions} /><//>
     ${Object.entries(data.findings).map(
-      ([kind, findings]) => findings.length > 0 &&
+      ([kind, findings]) =>
+        findings.length > 0 &&
         html`<${Card} title=${`Findings that are ${kind}`}>${findings.map((finding) => html`<${Finding} finding=${finding} />`)}<//>`,
     )}`;
 }

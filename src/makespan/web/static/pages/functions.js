@@ -12,9 +12,15 @@ const edge = (row, bins, at) => row.min_s * (Math.max(row.max_s, row.min_s) / ro
 function Histogram({ run, row, bins, small }) {
   const most = Math.max(...row.filled.map((bin) => bin.tasks));
   const bar = ({ bin, tasks, longest }) => {
-    const style = { gridColumn: bin + 1, height: `${(tasks / most) * 100}%`, background: functionColour(run, row.function) };
+    const style = {
+      gridColumn: bin + 1,
+      height: `${(tasks / most) * 100}%`,
+      background: functionColour(run, row.function),
+    };
     const label = `${plural(tasks, "task")} of ${seconds(edge(row, bins, bin))} to ${seconds(edge(row, bins, bin + 1))}`;
-    return small ? html`<i style=${style} />` : html`<a style=${style} href=${taskHref(run, longest)} title=${label} aria-label=${label}><span>${count(tasks)}</span></a>`;
+    return small
+      ? html`<i style=${style} />`
+      : html`<a style=${style} href=${taskHref(run, longest)} title=${label} aria-label=${label}><span>${count(tasks)}</span></a>`;
   };
   return html`<div class=${`histogram ${small ? "small" : ""}`} style=${{ gridTemplateColumns: `repeat(${bins}, minmax(0, 1fr))` }}>
     ${row.filled.map(bar)}
@@ -28,7 +34,12 @@ function Chosen({ run, row, bins }) {
     ["Median", seconds(row.median_s)],
     ["95th percentile", seconds(row.p95_s)],
     ["Mean wait once ready", seconds(row.mean_wait_s)],
-    ["CPU time", row.cpu_time_s == null ? "–" : `${seconds(row.cpu_time_s)}, ${percent(row.cpu_time_s / row.work_s)} of its run time`],
+    [
+      "CPU time",
+      row.cpu_time_s == null
+        ? "–"
+        : `${seconds(row.cpu_time_s)}, ${percent(row.cpu_time_s / row.work_s)} of its run time`,
+    ],
     ["Peak memory", bytes(row.peak_memory_bytes)],
     ["Bytes in, out", `${bytes(row.input_bytes)}, ${bytes(row.output_bytes)}`],
   ];
@@ -36,13 +47,15 @@ function Chosen({ run, row, bins }) {
     ${!run.live && html`<a class="button" href=${runHref(run.id, "timeline", { whatif: "cluster", faster: row.function, by: 2 })}>What if it were twice as fast?</a>`}`;
   return html`<${Card} title=${row.function} actions=${actions}>
     <div class="columns">
-      ${row.filled.length
-        ? html`<div>
+      ${
+        row.filled.length
+          ? html`<div>
             <${Histogram} run=${run} row=${row} bins=${bins} />
             <div class="ticks">${[0, 1, 2, 3, 4].map((quarter) => html`<span>${seconds(edge(row, bins, (quarter * bins) / 4))}</span>`)}</div>
             <p class="muted">Run times, on a logarithmic scale. A bar opens its longest task.</p>
           </div>`
-        : html`<${Empty} title="None of its tasks has finished" />`}
+          : html`<${Empty} title="None of its tasks has finished" />`
+      }
       <${Facts} items=${facts} />
     </div>
   <//>`;
@@ -52,7 +65,11 @@ function Functions({ run, data: { functions, bins, total } }) {
   const { params } = useRoute();
   if (!functions.length) return html`<${Empty} title="No functions">This run has no tasks.<//>`;
   const columns = [
-    { key: "function", label: "Function", render: (row) => html`<${FunctionLink} run=${run} name=${row.function} />` },
+    {
+      key: "function",
+      label: "Function",
+      render: (row) => html`<${FunctionLink} run=${run} name=${row.function} />`,
+    },
     numberColumn("tasks", "Tasks"),
     numberColumn("failed", "Failed"),
     numberColumn("work_s", "Work", seconds),

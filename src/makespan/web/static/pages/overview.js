@@ -23,7 +23,12 @@ function Findings({ run, findings }) {
   const place = (finding) => {
     const margin = (finding.finish_s - finding.start_s) * 0.05;
     const filter = finding.actor ? { actor: finding.actor } : { function: finding.function };
-    return runHref(run.id, "timeline", { from: finding.start_s - margin, to: finding.finish_s + margin, task: finding.task, ...filter });
+    return runHref(run.id, "timeline", {
+      from: finding.start_s - margin,
+      to: finding.finish_s + margin,
+      task: finding.task,
+      ...filter,
+    });
   };
   return html`<${Card} title="What to change">
     ${findings.map(
@@ -52,7 +57,11 @@ function Tables({ run, report }) {
     numberColumn("length_s", "Took", seconds),
   ];
   const functionColumns = [
-    { key: "function", label: "Function", render: (row) => html`<${FunctionLink} run=${run} name=${row.function} />` },
+    {
+      key: "function",
+      label: "Function",
+      render: (row) => html`<${FunctionLink} run=${run} name=${row.function} />`,
+    },
     numberColumn("tasks", "Tasks"),
     numberColumn("work_s", "Work", seconds),
     numberColumn("path_s", "On the path", seconds),
@@ -64,12 +73,25 @@ function Tables({ run, report }) {
     numberColumn("gpus", "GPUs"),
     numberColumn("tasks", "Tasks"),
     numberColumn("work_s", "Work", seconds),
-    { key: "utilisation", label: "CPUs busy", numeric: true, render: (node) => html`<${Meter} fraction=${node.utilisation} />` },
-    { label: "", render: (node) => html`<${ProfileButtons} run=${run} target=${{ kind: "node", id: node.node, label: `node ${shortId(node.node)}` }} />` },
+    {
+      key: "utilisation",
+      label: "CPUs busy",
+      numeric: true,
+      render: (node) => html`<${Meter} fraction=${node.utilisation} />`,
+    },
+    {
+      label: "",
+      render: (node) =>
+        html`<${ProfileButtons} run=${run} target=${{ kind: "node", id: node.node, label: `node ${shortId(node.node)}` }} />`,
+    },
   ];
   const errorColumns = [
-    { key: "function", label: "Function", render: (row) => html`<${FunctionLink} run=${run} name=${row.function}
-      href=${runHref(run.id, "timeline", { function: row.function, outcome: "failed" })} />` },
+    {
+      key: "function",
+      label: "Function",
+      render: (row) => html`<${FunctionLink} run=${run} name=${row.function}
+      href=${runHref(run.id, "timeline", { function: row.function, outcome: "failed" })} />`,
+    },
     { label: "Error", render: (row) => html`<p class="mono">${row.error?.slice(0, 400) ?? "–"}</p>` },
     numberColumn("tasks", "Tasks"),
   ];
@@ -81,10 +103,12 @@ function Tables({ run, report }) {
         <${Table} columns=${functionColumns} rows=${report.functions.slice(0, SHOWN_ROWS)} />
       <//>
     </div>
-    ${report.nodes.length > 0 &&
-    html`<${Card} title=${report.row_counts.nodes > report.nodes.length ? `The ${report.nodes.length} busiest of ${plural(report.row_counts.nodes, "node")}` : "Nodes"}>
+    ${
+      report.nodes.length > 0 &&
+      html`<${Card} title=${report.row_counts.nodes > report.nodes.length ? `The ${report.nodes.length} busiest of ${plural(report.row_counts.nodes, "node")}` : "Nodes"}>
       <${Table} columns=${nodeColumns} rows=${report.nodes} />
-    <//>`}`;
+    <//>`
+    }`;
 }
 
 function Overview({ run, report }) {
@@ -94,15 +118,22 @@ function Overview({ run, report }) {
   if (!report.tasks) {
     return html`<div class="stack">${about}${profile}<${Notices} run=${run} report=${report} />
       <${Empty} title=${run.live ? "No tasks yet" : "This run has no tasks"}>
-        ${report.queries.length
-          ? html`It ran <a href=${runHref(run.id, "queries")}>Polars queries</a>.`
-          : run.live ? "They appear here as the program submits them." : "The program submitted nothing to Ray, Dask or Spark."}
+        ${
+          report.queries.length
+            ? html`It ran <a href=${runHref(run.id, "queries")}>Polars queries</a>.`
+            : run.live
+              ? "They appear here as the program submits them."
+              : "The program submitted nothing to Ray, Dask or Spark."
+        }
       <//>
     </div>`;
   }
   const parts = causeParts(report.path.by_cause, report.causes).sort((a, b) => b.seconds - a.seconds);
   const { failed, unfinished } = report.outcomes;
-  const problems = [failed && `${count(failed)} failed`, unfinished && `${count(unfinished)} unfinished`].filter(Boolean);
+  const problems = [
+    failed && `${count(failed)} failed`,
+    unfinished && `${count(unfinished)} unfinished`,
+  ].filter(Boolean);
   return html`<div class="stack">
     <div>
       ${about}

@@ -66,5 +66,9 @@ export function Shares({ parts }) {
 export function causeParts(secondsByCause, names) {
   return Object.entries(secondsByCause)
     .filter(([, spent]) => spent > 0)
-    .map(([cause, spent]) => ({ label: capitalised(names[cause]), seconds: spent, colour: CAUSE_COLOURS[cause] }));
+    .map(([cause, spent]) => ({
+      label: capitalised(names[cause]),
+      seconds: spent,
+      colour: CAUSE_COLOURS[cause],
+    }));
 }

@@ -16,18 +16,42 @@ function List({ runs }) {
     .map((run) => {
       const before = earlier.get(run.name);
       earlier.set(run.name, run.id);
-      return { ...run, before, scheduler: scheduledBy(run), engine: Object.keys(run.engines).join(", ") || null };
+      return {
+        ...run,
+        before,
+        scheduler: scheduledBy(run),
+        engine: Object.keys(run.engines).join(", ") || null,
+      };
     })
-    .filter((run) => [run.name, run.id, run.scheduler, run.engine, run.state].join(" ").toLowerCase().includes(text.toLowerCase()));
+    .filter((run) =>
+      [run.name, run.id, run.scheduler, run.engine, run.state]
+        .join(" ")
+        .toLowerCase()
+        .includes(text.toLowerCase()),
+    );
   const columns = [
-    { key: "name", label: "Program", render: (run) => html`<a href=${runHref(run.id)} title=${run.id}><b>${run.name}</b></a>` },
-    { key: "state", label: "State", render: (run) => html`<span class=${`badge ${BADGES[run.state]}`}>${run.live ? "live" : run.state}</span>` },
+    {
+      key: "name",
+      label: "Program",
+      render: (run) => html`<a href=${runHref(run.id)} title=${run.id}><b>${run.name}</b></a>`,
+    },
+    {
+      key: "state",
+      label: "State",
+      render: (run) =>
+        html`<span class=${`badge ${BADGES[run.state]}`}>${run.live ? "live" : run.state}</span>`,
+    },
     { key: "started_s", label: "Started", render: (run) => dateTime(run.started_s) },
     { key: "engine", label: "Engine" },
     { key: "scheduler", label: "Policy" },
     numberColumn("tasks", "Tasks"),
     numberColumn("duration_s", "Makespan", seconds),
-    { label: "Compare", render: (run) => run.before && html`<a href=${href(["compare"], { before: run.before, after: run.id })}>with the run before</a>` },
+    {
+      label: "Compare",
+      render: (run) =>
+        run.before &&
+        html`<a href=${href(["compare"], { before: run.before, after: run.id })}>with the run before</a>`,
+    },
   ];
   const search = html`<input type="search" placeholder="Filter" aria-label="Filter runs" value=${text}
     onInput=${(event) => setParams({ q: event.target.value })} />`;

@@ -5,13 +5,20 @@ import { count, plural, resources, seconds } from "../format.js";
 import { Card, Empty, ErrorBox, html, Loaded, Meter, numberColumn, Stat, Table } from "../ui.js";
 import { shortId } from "./parts.js";
 
-const share = { key: "share", label: "Share", numeric: true, render: (row) => html`<${Meter} fraction=${row.share} />` };
+const share = {
+  key: "share",
+  label: "Share",
+  numeric: true,
+  render: (row) => html`<${Meter} fraction=${row.share} />`,
+};
 const amounts = (key, label) => ({ label, render: (row) => resources(row[key]) });
 
 function inUse(name) {
   const render = ({ total, free }) => {
     const used = total[name] - (free[name] ?? 0);
-    return total[name] ? html`<${Meter} fraction=${used / total[name]} label=${`${count(used)} of ${count(total[name])}`} />` : "–";
+    return total[name]
+      ? html`<${Meter} fraction=${used / total[name]} label=${`${count(used)} of ${count(total[name])}`} />`
+      : "–";
   };
   return { label: `${name}s in use`, render };
 }
@@ -73,25 +80,32 @@ function Service({ service: { address, status, waiting } }) {
     const longest = tasks.reduce((a, b) => (b.waited_ns > a.waited_ns ? b : a));
     return { ...longest, tasks: tasks.length, waited_s: longest.waited_ns / 1e9 };
   });
-  const held = status.clusters.flatMap((cluster) => cluster.jobs).reduce((sum, job) => sum + job.ready + job.waiting_for_inputs, 0);
+  const held = status.clusters
+    .flatMap((cluster) => cluster.jobs)
+    .reduce((sum, job) => sum + job.ready + job.waiting_for_inputs, 0);
   return html`<div><h1>Service at ${address}</h1><p class="lead">Policy ${status.policy}</p></div>
     ${!status.clusters.length && html`<${Empty} title="No job is connected" />`}
     ${status.clusters.map((cluster) => html`<${Cluster} key=${cluster.cluster} cluster=${cluster} />`)}
-    ${status.clusters.length > 0 &&
-    html`<${Card} title="What waits, and why" actions=${held > waiting.length && html`<span class="muted">${count(waiting.length)} of ${count(held)} tasks</span>`}>
+    ${
+      status.clusters.length > 0 &&
+      html`<${Card} title="What waits, and why" actions=${held > waiting.length && html`<span class="muted">${count(waiting.length)} of ${count(held)} tasks</span>`}>
       ${rows.length ? html`<${Table} columns=${WAITING_COLUMNS} rows=${rows} sort="-waited_s" />` : html`<p class="muted">Nothing waits.</p>`}
-    <//>`}`;
+    <//>`
+    }`;
 }
 
 export function ServicePage() {
   const show = ({ services, problems }) => html`<div class="stack">
     ${problems.map((problem) => html`<${ErrorBox} error=${problem} />`)}
     ${services.map((service) => html`<${Service} key=${service.address} service=${service} />`)}
-    ${!services.length && !problems.length &&
-    html`<${Empty} title="No service is running">
+    ${
+      !services.length &&
+      !problems.length &&
+      html`<${Empty} title="No service is running">
       A job's own service shows here while <code>makespan run</code> runs. For a shared one, start this page with${" "}
       <code>makespan ui --server HOST:PORT</code>.
-    <//>`}
+    <//>`
+    }
   </div>`;
   return html`<${Loaded} state=${useApi("/api/service", null, { refreshMs: 1000 })}>${show}<//>`;
 }

@@ -23,7 +23,9 @@ function fill(context, variable, alpha = 1) {
 function fitted(context, text, widthPx) {
   if (!textWidths.has(text)) textWidths.set(text, context.measureText(text).width);
   const full = textWidths.get(text);
-  return full <= widthPx ? text : `${text.slice(0, Math.max(0, Math.floor((text.length * widthPx) / full) - 2))}…`;
+  return full <= widthPx
+    ? text
+    : `${text.slice(0, Math.max(0, Math.floor((text.length * widthPx) / full) - 2))}…`;
 }
 
 function clipped(context, left, top, width, height, draw) {
@@ -65,7 +67,8 @@ function paintAxis(context, { view, x, width, height }) {
     fill(context, "border", 0.6);
     context.fillRect(left, 6, 1, height);
     fill(context, "muted");
-    context.fillText(instant(tick * step, step), left + 5, AXIS_PX / 2);
+    const label = instant(tick * step, step, view.to >= 120);
+    if (left + 5 + 6 * label.length < width) context.fillText(label, left + 5, AXIS_PX / 2);
   }
 }
 
@@ -78,8 +81,9 @@ function bucketRange({ data, view }) {
 function paintColumns(context, scene, levelAt, draw) {
   const { data, x } = scene;
   const [first, stop] = bucketRange(scene);
-  const edge = (bucket) => Math.max(GUTTER_PX, Math.min(scene.width, Math.round(x(data.from + bucket * data.bucketS))));
-  for (let bucket = first, before = levelAt(first); bucket < stop; ) {
+  const edge = (bucket) =>
+    Math.max(GUTTER_PX, Math.min(scene.width, Math.round(x(data.from + bucket * data.bucketS))));
+  for (let bucket = first, before = levelAt(first); bucket < stop;) {
     const level = levelAt(bucket);
     const left = edge(bucket);
     while (++bucket < stop && levelAt(bucket) === level);
@@ -136,9 +140,15 @@ function paintHeading(context, scene, { group, y, open }) {
   const levels = scene.data.levels.get(group.series);
   if (!levels) return;
   const floor = scene.y(y) + HEADING_PX - 1;
-  const heightAt = (bucket) => Math.ceil(Math.min(1, levels[bucket] / group.capacity) * (HEADING_PX - 6) - 0.05);
+  const heightAt = (bucket) =>
+    Math.ceil(Math.min(1, levels[bucket] / group.capacity) * (HEADING_PX - 6) - 0.05);
   fill(context, open ? "other" : "series-0", open ? 0.3 : 0.85);
-  paintColumns(context, scene, heightAt, (left, width, level) => level && context.fillRect(left, floor - level, width, level));
+  paintColumns(
+    context,
+    scene,
+    heightAt,
+    (left, width, level) => level && context.fillRect(left, floor - level, width, level),
+  );
 }
 
 function paintLane(context, scene, row) {
@@ -152,15 +162,30 @@ function paintLane(context, scene, row) {
   const x = (timeS) => Math.round(Math.max(GUTTER_PX - 2, Math.min(scene.width + 2, scene.x(timeS))));
   const [firstBucket, stopBucket] = bucketRange(scene);
   if (lane.strip >= 0 && stopBucket > firstBucket) {
-    const [left, right] = [firstBucket, stopBucket].map((bucket) => scene.x(data.from + bucket * data.bucketS));
+    const [left, right] = [firstBucket, stopBucket].map((bucket) =>
+      Math.round(scene.x(data.from + bucket * data.bucketS)),
+    );
     context.globalAlpha = 1;
-    context.drawImage(data.picture(colourBy), firstBucket, lane.strip, stopBucket - firstBucket, 1, left, y, right - left, height);
+    context.drawImage(
+      data.picture(colourBy),
+      firstBucket,
+      lane.strip,
+      stopBucket - firstBucket,
+      1,
+      left,
+      y,
+      right - left,
+      height,
+    );
   }
+  let plainCode = -1;
   for (let bar = data.firstBar(lane, view.from); bar < lane.stop; bar++) {
     const style = data.layout.styles[data.style[bar] & ~MATCH];
     const alpha = data.style[bar] & MATCH ? 1 : DIMMED;
-    const [ready, begin] = [x(data.ready[bar]), x(data.begin[bar])];
+    const ready = x(data.ready[bar]);
+    const begin = x(data.begin[bar]);
     if (begin - ready > 1) {
+      plainCode = -1;
       fill(context, "muted", 0.8 * alpha);
       context.fillRect(ready, y + (height >> 1), begin - ready, 1);
     }
@@ -168,14 +193,27 @@ function paintLane(context, scene, row) {
     let end = x(data.end[bar]);
     end = end - begin > 3 ? end - 1 : Math.max(end, begin + 1);
     const variable = styleVariable(style, colourBy);
-    const [start, finish] = end - begin > 3 ? [Math.min(end, x(data.start[bar])), Math.min(end, x(data.finish[bar]))] : [begin, end];
+    const start = end - begin > 3 ? Math.min(end, x(data.start[bar])) : begin;
+    const finish = end - begin > 3 ? Math.min(end, x(data.finish[bar])) : end;
+    // Most bars of a dense lane are one rectangle in the colour of the one before.
+    const isSolid = style.kind !== "blocked" && style.outcome !== "failed" && !data.blocked.has(bar);
+    if (isSolid && end - begin < LABEL_LEAST_PX && finish - start >= end - begin - 1) {
+      if (plainCode !== data.style[bar]) fill(context, variable, alpha);
+      plainCode = data.style[bar];
+      context.fillRect(begin, y, end - begin, height);
+      continue;
+    }
+    plainCode = -1;
     if (start > begin || end > finish) {
       fill(context, variable, PHASE_ALPHA * alpha);
       context.fillRect(begin, y, start - begin, height);
       context.fillRect(finish, y + (height >> 1), end - finish, height - (height >> 1));
     }
     fill(context, variable, alpha);
-    const blocked = style.kind === "blocked" ? [[start, finish]] : (data.blocked.get(bar) ?? []).map(([, a, b]) => [x(a), x(b)]);
+    const blocked =
+      style.kind === "blocked"
+        ? [[start, finish]]
+        : (data.blocked.get(bar) ?? []).map(([, a, b]) => [x(a), x(b)]);
     const label = paintRunning(context, start, finish, y, height, blocked);
     if (style.outcome === "failed") paintFailure(context, end, y, height, alpha);
     if (height < 11) continue;
@@ -184,7 +222,11 @@ function paintLane(context, scene, row) {
     if (room < LABEL_LEAST_PX - 8 || (isHollow && !blocked.length)) continue;
     context.fillStyle = isHollow || alpha < 1 ? colour("muted").css : colour(variable).ink;
     context.globalAlpha = alpha < 1 ? 0.6 : 1;
-    context.fillText(fitted(context, style.name, room), (isHollow ? start : label.left) + 4, y + height / 2 + 0.5);
+    context.fillText(
+      fitted(context, style.name, room),
+      (isHollow ? start : label.left) + 4,
+      y + height / 2 + 0.5,
+    );
   }
 }
 
@@ -226,7 +268,7 @@ function paintLinks(context, scene) {
   const { places, inputs, dependents, submit_s: submitS } = scene.links;
   const x = (timeS) => Math.max(-4000, Math.min(scene.width + 4000, scene.x(timeS)));
   const box = ({ lane, begin_s: beginS, end_s: endS }) => {
-    const row = scene.rowOf(lane);
+    const row = scene.rows.find(lane) ?? { y: 0, height: 0 };
     const y = Math.max(-4000, Math.min(scene.height + 4000, scene.y(row.y)));
     return { left: x(beginS), right: x(endS), y, middle: y + row.height / 2, height: row.height };
   };
@@ -236,16 +278,17 @@ function paintLinks(context, scene) {
   fill(context, "text");
   context.strokeStyle = context.fillStyle;
   context.lineWidth = 2;
-  for (const { left, right, y, height } of boxes) context.strokeRect(left - 1, y + 1, Math.max(2, right - left + 1), height - 1);
+  for (const { left, right, y, height } of boxes)
+    context.strokeRect(left - 1, y + 1, Math.max(2, right - left + 1), height - 1);
   context.lineWidth = 1;
   if (submitS != null && x(submitS) < first.left - 3) {
     context.setLineDash([2, 3]);
     context.beginPath();
-    context.moveTo(Math.max(0, x(submitS)), first.middle);
-    context.lineTo(first.left, first.middle);
+    context.moveTo(Math.max(0, x(submitS)), first.y + first.height + 0.5);
+    context.lineTo(first.left, first.y + first.height + 0.5);
     context.stroke();
     context.setLineDash([]);
-    context.fillRect(x(submitS), first.y + 2, 2, first.height - 4);
+    context.fillRect(x(submitS), first.y + first.height - 4, 2, 8);
   }
   context.globalAlpha = inputs.length + dependents.length > 20 ? 0.4 : 0.85;
   for (const input of inputs) paintArrow(context, box(input), first);

@@ -8,6 +8,7 @@ import { Surface } from "./surface.js";
 import { MATCH } from "./window.js";
 
 const HOVER_DELAY_MS = 120;
+const KEYBOARD_HINT = "Search, or press N, to reach a task by keyboard.";
 
 /** The request for the longest task at a spot. */
 function askAt({ data, lane, bar, bucket }) {
@@ -39,10 +40,14 @@ function tipContent(spot) {
     return html`<b>${chart.title}, at ${seconds(spot.timeS)}</b>
       ${chart.series.map((series) => html`<div><${Swatch} colour=${`var(--${series.colour})`} />${series.name}: ${level(series.index)}</div>`)}`;
   }
-  if (group) return html`<b>${group.name}</b><div>${level(group.series)} CPUs busy at ${seconds(spot.timeS)}</div>`;
+  if (group)
+    return html`<b>${group.name}</b><div>${level(group.series)} CPUs busy at ${seconds(spot.timeS)}</div>`;
   if (bar == null) return html`<${BucketTip} spot=${spot} />`;
   const style = data.layout.styles[data.style[bar] & ~MATCH];
-  const phases = [["fetching", data.start[bar] - data.begin[bar]], ["storing", data.end[bar] - data.finish[bar]]];
+  const phases = [
+    ["fetching", data.start[bar] - data.begin[bar]],
+    ["storing", data.end[bar] - data.finish[bar]],
+  ];
   return html`<b>${style.kind === "blocked" ? `Driver blocked in ${style.name}` : style.name}</b>
     <div>${seconds(data.finish[bar] - data.start[bar])}, from ${seconds(data.start[bar])}</div>
     ${phases.map(([name, length]) => length > 0 && html`<div class="muted">${name} ${seconds(length)}</div>`)}
@@ -71,20 +76,28 @@ function Marks({ view, marks }) {
 }
 
 function Gutter({ scene, onToggle }) {
-  const capacity = ({ cpus, gpus }) => [cpus && `${count(cpus)} CPU`, gpus && `${count(gpus)} GPU`].filter(Boolean).join(" ");
+  const capacity = ({ cpus, gpus }) =>
+    [cpus && `${count(cpus)} CPU`, gpus && `${count(gpus)} GPU`].filter(Boolean).join(" ");
   return html`${scene.charts.map(
-      (chart, index) => html`<div class="chart-title" style=${{ top: `${AXIS_PX + index * CHART_PX}px` }}>
+    (chart, index) => html`<div class="chart-title" style=${{ top: `${AXIS_PX + index * CHART_PX}px` }}>
         <b>${chart.title}</b>
         <div>${chart.series.map((series) => html`<span><i class=${series.line ? "line" : ""} style=${{ background: `var(--${series.colour})` }} />${series.name}</span>`)}</div>
       </div>`,
-    )}
+  )}
     <div class="headings" style=${{ top: `${scene.top}px` }}>
-      ${scene.visible.filter((row) => row.group).map(
-        ({ group, index, open, y }) => html`<button key=${index} aria-expanded=${open} title=${[group.node, group.host].filter(Boolean).join("\n")}
+      ${scene.visible
+        .filter((row) => row.group)
+        .map(
+          ({
+            group,
+            index,
+            open,
+            y,
+          }) => html`<button key=${index} aria-expanded=${open} title=${[group.node, group.host].filter(Boolean).join("\n")}
           style=${{ top: `${y - scene.scrolled}px` }} onClick=${() => onToggle(index)}>
           <b>${group.name}</b><small>${capacity(group)}</small>
         </button>`,
-      )}
+        )}
     </div>`;
 }
 
@@ -115,8 +128,9 @@ export function Pane({ label, title, view, options, marks = [], onSelect, onTogg
   }, [view]);
   useLayoutEffect(() => surface.current.configure(options), [options]);
 
+  const drawn = scene?.data.layout;
   return html`<div class="pane" ref=${root} role="group" aria-label=${label} aria-busy="true">
-    <canvas role="img" aria-label=${`${plural(options.layout.tasks, "task")} over ${seconds(options.layout.duration_s)}. Search, or press N, to reach a task by keyboard.`} />
+    <canvas role="img" aria-label=${drawn && `${plural(drawn.tasks, "task")} over ${seconds(drawn.duration_s)}. ${KEYBOARD_HINT}`} />
     <div class="scroller" tabindex="0" aria-label="Lanes"><div /></div>
     <div class="pane-title">${title}</div>
     ${scene && html`<${Gutter} scene=${scene} onToggle=${onToggle} />`}

@@ -30,7 +30,7 @@ export class Rows {
   /** The rows between two heights: headings as they are, and lanes as `{y, lane, section}`. */
   between(top, bottom) {
     let low = 0;
-    for (let high = this.blocks.length; high - low > 1; ) {
+    for (let high = this.blocks.length; high - low > 1;) {
       const middle = (low + high) >> 1;
       if (this.blocks[middle].y <= top) low = middle;
       else high = middle;
@@ -54,7 +54,9 @@ export class Rows {
   /** `{y, height}` of a lane, or of its group's heading if that is closed. */
   find(lane) {
     const holds = (section) => section.first <= lane && lane < section.first + section.lanes;
-    const block = this.blocks.find((b) => (b.section ? holds(b.section) : !b.open && b.group.sections.some(holds)));
+    const block = this.blocks.find((b) =>
+      b.section ? holds(b.section) : !b.open && b.group.sections.some(holds),
+    );
     if (!block?.section) return block;
     return { y: block.y + (lane - block.section.first) * this.lanePx, height: this.lanePx };
   }

@@ -37,7 +37,8 @@ export class Surface {
     resize.observe(this.scroller);
     const undo = [view.subscribe(() => this.invalidate()), onThemeChange(() => this.invalidate())];
     this.#stop.signal.onabort = () => [...undo, () => resize.disconnect()].forEach((step) => step());
-    const on = (target, name, handle) => target.addEventListener(name, handle, { signal: this.#stop.signal, passive: false });
+    const on = (target, name, handle) =>
+      target.addEventListener(name, handle, { signal: this.#stop.signal, passive: false });
     on(this.scroller, "scroll", () => this.invalidate());
     on(root, "wheel", (event) => this.#wheel(event));
     on(root, "pointerdown", (event) => this.#press(event));
@@ -50,7 +51,7 @@ export class Surface {
     cancelAnimationFrame(this.#frame);
   }
 
-  /** runId, layout, filter, colourBy, isOpen, compact, showCharts, links, endS and initialScroll. */
+  /** runId, live, layout, filter, colourBy, isOpen, compact, showCharts, links, endS and initialScroll. */
   configure(options) {
     this.#options = options;
     this.#failed = null;
@@ -101,15 +102,17 @@ export class Surface {
     const data = this.#data;
     if (!data) return;
     const { view, canvas, scroller } = this;
-    const { colourBy, links, endS, initialScroll } = this.#options;
+    const { colourBy, links, live, endS, initialScroll } = this.#options;
     const rows = this.#rowsOf(data.layout);
     const charts = this.#charts(data.layout).filter(({ series }) => data.levels.has(series[0].index));
     const top = AXIS_PX + charts.length * CHART_PX;
     scroller.style.top = `${top}px`;
     scroller.firstElementChild.style.height = `${Math.min(rows.height, TALLEST_PX)}px`;
     if (!this.#scene) scroller.scrollTop = initialScroll ?? 0;
-    const shownLinks = links?.layout === data.layout.id ? links : null;
-    if (shownLinks?.places.length && this.#revealed !== links.task) this.#reveal(rows, links);
+    // A live run's lanes rarely move, so its last arrows stay until the next arrive, rather than flicker.
+    const fits = links?.layout === data.layout.id;
+    const shownLinks = fits || live ? links : null;
+    if (fits && links.places.length && this.#revealed !== links.task) this.#reveal(rows, links);
 
     const [width, height] = [GUTTER_PX + this.#plotPx, this.root.clientHeight];
     const [pixelsWide, pixelsHigh] = [width, height].map((size) => Math.round(size * devicePixelRatio));
@@ -129,7 +132,6 @@ export class Surface {
       visible: rows.between(scrolled, scrolled + height - top),
       x: (timeS) => GUTTER_PX + (timeS - from) * pxPerS,
       y: (rowY) => top + rowY - scrolled,
-      rowOf: (lane) => rows.find(lane),
     };
     const context = canvas.getContext("2d", { alpha: false });
     context.setTransform(devicePixelRatio, 0, 0, devicePixelRatio, 0, 0);
@@ -144,7 +146,8 @@ export class Surface {
     this.#revealed = task;
     const { y, height } = rows.find(places.at(-1).lane);
     const [scrolled, page] = [this.#scrolledPx(rows), this.scroller.clientHeight];
-    if (y < scrolled || y + height > scrolled + page) this.scroller.scrollTop = (y - page / 2) / this.#scrollScale(rows);
+    if (y < scrolled || y + height > scrolled + page)
+      this.scroller.scrollTop = (y - page / 2) / this.#scrollScale(rows);
   }
 
   /** What to ask for: the screen, and `spare` times the usual margin around it. */
@@ -153,7 +156,10 @@ export class Surface {
     const { view } = this;
     const rows = this.#rowsOf(layout);
     const scrolled = this.#scrolledPx(rows);
-    const visible = rows.between(scrolled - spare * SPARE_PX, scrolled + this.scroller.clientHeight + spare * SPARE_PX);
+    const visible = rows.between(
+      scrolled - spare * SPARE_PX,
+      scrolled + this.scroller.clientHeight + spare * SPARE_PX,
+    );
     const charted = this.#charts(layout).flatMap((chart) => chart.series.map((series) => series.index));
     return {
       ...{ runId, layout, filter },
@@ -167,7 +173,11 @@ export class Surface {
 
   #has(wanted) {
     const data = this.#data;
-    if (data?.layout !== wanted.layout || JSON.stringify(data.request.filter) !== JSON.stringify(wanted.filter)) return false;
+    if (
+      data?.layout !== wanted.layout ||
+      JSON.stringify(data.request.filter) !== JSON.stringify(wanted.filter)
+    )
+      return false;
     if (isReport) return true;
     return (
       data.request.bucketS === wanted.bucketS &&
@@ -222,7 +232,13 @@ export class Surface {
     if (!scene || x < GUTTER_PX || x > scene.width || y < AXIS_PX) return null;
     const { data } = scene;
     const timeS = this.#timeAt(x);
-    const spot = { data, timeS, bucket: data.bucketAt(timeS), clientX: event.clientX, clientY: event.clientY };
+    const spot = {
+      data,
+      timeS,
+      bucket: data.bucketAt(timeS),
+      clientX: event.clientX,
+      clientY: event.clientY,
+    };
     if (spot.bucket < 0 || spot.bucket >= data.buckets) return null;
     if (y < scene.top) return { ...spot, chart: scene.charts[Math.floor((y - AXIS_PX) / CHART_PX)] };
     const rowY = y - scene.top + scene.scrolled;
@@ -260,7 +276,14 @@ export class Surface {
   /** A drag pans the lanes, or above them picks a stretch to zoom to. */
   #press(down) {
     const [startX, startY] = this.#point(down);
-    if (down.button || !this.#scene || startX < GUTTER_PX || startX > this.#scene.width || down.target.closest("a")) return;
+    if (
+      down.button ||
+      !this.#scene ||
+      startX < GUTTER_PX ||
+      startX > this.#scene.width ||
+      down.target.closest("a")
+    )
+      return;
     const brushing = startY < this.#scene.top || down.shiftKey;
     const drag = new AbortController();
     const on = (name, handle) => addEventListener(name, handle, { signal: drag.signal });

@@ -29,7 +29,10 @@ function phases(task) {
 }
 
 function whyWaited(task) {
-  const [longest] = phases(task).slice(0, 5).filter((phase) => phase.seconds > 0).sort((a, b) => b.seconds - a.seconds);
+  const [longest] = phases(task)
+    .slice(0, 5)
+    .filter((phase) => phase.seconds > 0)
+    .sort((a, b) => b.seconds - a.seconds);
   const mostly = longest && `Mostly ${longest.label.toLowerCase()}: ${seconds(longest.seconds)}.`;
   const otherwise = task.outcome === "waiting" ? "It has not started." : "It did not wait.";
   return [mostly, task.why_waited].filter(Boolean).join(" ") || otherwise;
@@ -39,13 +42,20 @@ function whyPlaced(task) {
   if (task.kind === "actor_call") return "A call runs where its actor lives.";
   const chooser = { service: "The service chose it.", engine: "The engine chose it." }[task.decided_by];
   const moved = task.node && task.chosen_node && task.chosen_node !== task.node;
-  return [task.why_placed ?? chooser ?? "No node has been chosen.", moved && `It was sent to ${shortId(task.chosen_node)}, and the engine moved it.`].filter(Boolean).join(" ");
+  return [
+    task.why_placed ?? chooser ?? "No node has been chosen.",
+    moved && `It was sent to ${shortId(task.chosen_node)}, and the engine moved it.`,
+  ]
+    .filter(Boolean)
+    .join(" ");
 }
 
 export function TaskList({ run, tasks, onSelect, selected }) {
   return html`<ul class="tasks">
     ${tasks.map(
-      (task) => html`<li key=${task.task}><button aria-current=${task.task === selected} title=${task.task} onClick=${() => onSelect(task.task)}>
+      (
+        task,
+      ) => html`<li key=${task.task}><button aria-current=${task.task === selected} title=${task.task} onClick=${() => onSelect(task.task)}>
         <${Swatch} colour=${functionColour(run, task.function)} /><span>${task.function}</span>
         ${task.outcome !== "ok" && html`<${Outcome} outcome=${task.outcome} />`}
         <small>${seconds(task.run_s)}</small>
@@ -70,8 +80,16 @@ function Spans({ task }) {
   const row = (span) => {
     while (open.at(-1) <= span.start_s) open.pop();
     const depth = open.push(span.finish_s) - 1;
-    const notes = [measured(span.size_bytes, bytes), span.awaited > 0 && plural(span.awaited, "result"), ...Object.entries(span.attributes ?? {}).map((pair) => pair.join("="))];
-    const style = { left: `${((span.start_s - from) / length) * 100}%`, width: `${((span.finish_s - span.start_s) / length) * 100}%`, background: SPAN_COLOURS[span.kind] ?? "var(--series-7)" };
+    const notes = [
+      measured(span.size_bytes, bytes),
+      span.awaited > 0 && plural(span.awaited, "result"),
+      ...Object.entries(span.attributes ?? {}).map((pair) => pair.join("=")),
+    ];
+    const style = {
+      left: `${((span.start_s - from) / length) * 100}%`,
+      width: `${((span.finish_s - span.start_s) / length) * 100}%`,
+      background: SPAN_COLOURS[span.kind] ?? "var(--series-7)",
+    };
     const note = notes.filter(Boolean).join(", ");
     return html`<span title=${`${span.kind}: ${span.name} ${note}`} style=${{ paddingLeft: `${Math.min(depth, 8) * 8}px` }}>${span.name} <small>${note}</small></span>
       <div><i style=${style} /></div><small>${seconds(span.finish_s - span.start_s)}</small>`;
@@ -103,8 +121,15 @@ export function TaskDetails({ run, task, links, onSelect }) {
     ["Queue", task.queue],
     ["Priority", task.priority],
     ["Job", task.job],
-    ["Actor", task.actor && html`<a href=${runHref(run.id, "actors", { actor: task.actor })}>${shortId(task.actor)}</a>`],
-    ["Parent", task.parent && html`<a href=${runHref(run.id, "timeline", { task: task.parent })}>${task.parent}</a>`],
+    [
+      "Actor",
+      task.actor &&
+        html`<a href=${runHref(run.id, "actors", { actor: task.actor })}>${shortId(task.actor)}</a>`,
+    ],
+    [
+      "Parent",
+      task.parent && html`<a href=${runHref(run.id, "timeline", { task: task.parent })}>${task.parent}</a>`,
+    ],
   ];
   return html`<div>
       <h2><${Swatch} colour=${functionColour(run, task.function)} /><a href=${runHref(run.id, "functions", { function: task.function })}>${task.function}</a></h2>
@@ -119,10 +144,13 @@ export function TaskDetails({ run, task, links, onSelect }) {
     <div><${Shares} parts=${phases(task)} /></div>
     <div><h3>Why it waited</h3><p>${whyWaited(task)}</p></div>
     <div><h3>Why this node</h3><p>${whyPlaced(task)}</p></div>
-    ${task.attempts.length > 1 &&
-    html`<div><h3>Attempts</h3>${task.attempts.map(
-      (each) => html`<p>${each.attempt}. <${Outcome} outcome=${each.outcome ?? "running"} /> on ${shortId(each.node)}, ${seconds(each.end_s - each.received_s)} <span class="muted">${each.error}</span></p>`,
-    )}</div>`}
+    ${
+      task.attempts.length > 1 &&
+      html`<div><h3>Attempts</h3>${task.attempts.map(
+        (each) =>
+          html`<p>${each.attempt}. <${Outcome} outcome=${each.outcome ?? "running"} /> on ${shortId(each.node)}, ${seconds(each.end_s - each.received_s)} <span class="muted">${each.error}</span></p>`,
+      )}</div>`
+    }
     ${task.spans.total > 0 && html`<${Spans} task=${task} />`}
     <${Related} title="Inputs" ...${task.inputs} ...${lists} />
     <${Related} title="Dependents" ...${task.dependents} ...${lists} />

@@ -10,7 +10,8 @@ const LEGEND_ENTRIES = 8;
 export const NO_FILTER = { q: null, function: null, outcome: null, job: null, actor: null, critical: null };
 
 export const toggleCritical = (params) => setParams({ critical: params.critical ? null : 1 });
-export const toggleWhatIf = (params) => setParams({ whatif: params.whatif ? null : "unlimited", nodes: null, cpus: null, policy: null });
+export const toggleWhatIf = (params) =>
+  setParams({ whatif: params.whatif ? null : "unlimited", nodes: null, cpus: null, policy: null });
 
 function Search({ text, onNext }) {
   const [typed, setTyped] = useState(text);
@@ -31,11 +32,16 @@ function Search({ text, onNext }) {
 }
 
 export function Toolbar({ run, params, layout, view, allOpen, onNext }) {
-  const choice = (name, label, options) => html`<select aria-label=${label} value=${params[name] ?? ""} onChange=${(event) => setParams({ [name]: event.target.value })}>
+  const choice = (
+    name,
+    label,
+    options,
+  ) => html`<select aria-label=${label} value=${params[name] ?? ""} onChange=${(event) => setParams({ [name]: event.target.value })}>
     <option value="">${`Any ${name}`}</option>
     ${[...new Set([...options, params[name]])].filter(Boolean).map((option) => html`<option value=${option}>${option}</option>`)}
   </select>`;
-  const flag = (name, label, on = 1) => html`<button aria-pressed=${params[name] === String(on)} onClick=${() => setParams({ [name]: params[name] ? null : on })}>${label}</button>`;
+  const flag = (name, label, on = 1) =>
+    html`<button aria-pressed=${params[name] === String(on)} onClick=${() => setParams({ [name]: params[name] ? null : on })}>${label}</button>`;
   const later = "Known once the run has ended";
   return html`<div class="toolbar strip">
     <${Search} text=${params.q ?? ""} onNext=${onNext} />

@@ -61,5 +61,7 @@ export function roundStep(span, most) {
   const least = span / Math.max(1, most);
   const power = 10 ** Math.floor(Math.log10(least));
   const decimal = [1, 2, 5, 10].map((factor) => factor * power).find((step) => step >= least);
-  return least > 10 ? ([15, 30, 60, 120, 300, 600, 1800, 3600, 7200].find((step) => step >= least) ?? decimal) : decimal;
+  return least > 10
+    ? ([15, 30, 60, 120, 300, 600, 1800, 3600, 7200].find((step) => step >= least) ?? decimal)
+    : decimal;
 }

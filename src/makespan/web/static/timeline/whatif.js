@@ -17,7 +17,8 @@ export function WhatIfControls({ run, params, layout, prediction }) {
   const policies = useApi(isReport ? null : "/api/settings").data?.policies ?? [];
   const nodes = layout.groups.filter((group) => group.node);
   const unlimited = params.whatif === "unlimited";
-  const change = (name, more) => (event) => event.target.reportValidity() && setParams({ [name]: event.target.value, ...more });
+  const change = (name, more) => (event) =>
+    event.target.reportValidity() && setParams({ [name]: event.target.value, ...more });
   const cluster = { whatif: "cluster" };
   const speedup = prediction && prediction.recorded_makespan_s / prediction.makespan_s;
   const amount = (name, label, recorded, max) => html`<label class="field">${label}
@@ -25,9 +26,10 @@ export function WhatIfControls({ run, params, layout, prediction }) {
   </label>`;
   return html`<div class="toolbar strip" role="group" aria-label="What if">
     <b>What if</b>
-    ${isReport
-      ? html`<span>there were unlimited CPUs? <span class="muted">Other questions need <code>makespan ui</code>.</span></span>`
-      : html`<button aria-pressed=${unlimited} onClick=${() => setParams({ whatif: unlimited ? "cluster" : "unlimited", nodes: null, cpus: null, policy: null })}>Unlimited CPUs</button>
+    ${
+      isReport
+        ? html`<span>there were unlimited CPUs? <span class="muted">Other questions need <code>makespan ui</code>.</span></span>`
+        : html`<button aria-pressed=${unlimited} onClick=${() => setParams({ whatif: unlimited ? "cluster" : "unlimited", nodes: null, cpus: null, policy: null })}>Unlimited CPUs</button>
           ${amount("nodes", "Nodes", nodes.length || "", 10000)}
           ${amount("cpus", "CPUs each", Math.max(0, ...nodes.map((node) => node.cpus)) || "", 1000000)}
           <label class="field">Policy
@@ -42,11 +44,14 @@ export function WhatIfControls({ run, params, layout, prediction }) {
               ${[...new Set([...run.functions, params.faster])].filter(Boolean).map((name) => html`<option value=${name}>${name}</option>`)}
             </select>
           </label>
-          ${params.faster && html`<label class="field">by <input type="number" min="0.001" step="any" defaultValue=${params.by ?? 2} onChange=${change("by")} /></label>`}`}
+          ${params.faster && html`<label class="field">by <input type="number" min="0.001" step="any" defaultValue=${params.by ?? 2} onChange=${change("by")} /></label>`}`
+    }
     <span class="spacer" />
-    ${prediction &&
-    html`<output><b>${seconds(prediction.makespan_s)}</b> predicted,${" "}
-      <b class=${speedup >= 1 ? "better" : "worse"}>${speedup >= 1 ? `${times(speedup)} as fast` : `${times(1 / speedup)} as slow`}</b></output>`}
+    ${
+      prediction &&
+      html`<output><b>${seconds(prediction.makespan_s)}</b> predicted,${" "}
+      <b class=${speedup >= 1 ? "better" : "worse"}>${speedup >= 1 ? `${times(speedup)} as fast` : `${times(1 / speedup)} as slow`}</b></output>`
+    }
   </div>`;
 }
 
@@ -60,13 +65,17 @@ function Curve({ curve, recordedCpus, recordedS }) {
   const best = baseS / Math.min(curve.unlimited_makespan_s, ...points.map((point) => point.makespan_s)) || 1;
   const peak = Math.max(best, recordedCpus ? baseS / recordedS : 0) || 1;
   const y = (makespanS) => height - bottom - ((baseS / makespanS || 0) / peak) * (height - top - bottom);
-  const level = (speedup) => html`<line class="grid" x1=${left} x2=${width - right} y1=${y(baseS / speedup)} y2=${y(baseS / speedup)} />
+  const level = (
+    speedup,
+  ) => html`<line class="grid" x1=${left} x2=${width - right} y1=${y(baseS / speedup)} y2=${y(baseS / speedup)} />
     <text x=${left - 6} y=${y(baseS / speedup) + 4} text-anchor="end">${speedup ? times(speedup) : 0}</text>`;
   let lastX = -Infinity;
   const ticks = points.filter((point) => x(point.cpus) - lastX > 26 && (lastX = x(point.cpus)));
   const dot = (point) => {
     const label = `${plural(point.cpus, "CPU")}: ${seconds(point.makespan_s)}`;
-    const choose = () => isReport || setParams({ whatif: "cluster", nodes: point.nodes, cpus: Math.round(point.cpus / point.nodes) });
+    const choose = () =>
+      isReport ||
+      setParams({ whatif: "cluster", nodes: point.nodes, cpus: Math.round(point.cpus / point.nodes) });
     return html`<circle cx=${x(point.cpus)} cy=${y(point.makespan_s)} r=${point.cpus === curve.knee_cpus ? 6 : 4} fill="var(--series-0)"
       role="button" tabindex="0" aria-label=${label} onClick=${choose} onKeyDown=${(event) => event.key === "Enter" && choose()}><title>${label}</title></circle>`;
   };
@@ -86,7 +95,8 @@ export function WhatIfDetails({ run, params, layout, prediction }) {
   const { policy, faster, by } = scenarioOf(params);
   const curve = useApi(prediction ? runPath(run.id, "curve") : null, { policy, faster, by });
   const recordedCpus = layout.groups.reduce((sum, group) => sum + (group.cpus ?? 0), 0);
-  const list = (title, lines) => lines?.length > 0 &&
+  const list = (title, lines) =>
+    lines?.length > 0 &&
     html`<div><h3>${title}</h3><ul class="notes">${lines.map((line) => html`<li><${Prose} text=${line} /></li>`)}</ul></div>`;
   return html`<div>
       <h2>Speed-up</h2>

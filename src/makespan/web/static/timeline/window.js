@@ -8,7 +8,12 @@ const BUCKET_PX = 2;
 export const MATCH = 0x8000;
 export const DIMMED = 0.16;
 
-export const OUTCOME_VARIABLES = { ok: "series-0", failed: "series-5", cancelled: "other", running: "series-4" };
+export const OUTCOME_VARIABLES = {
+  ok: "series-0",
+  failed: "series-5",
+  cancelled: "other",
+  running: "series-4",
+};
 
 export function styleVariable(style, colourBy) {
   if (style.kind !== "task") return { span: "series-7", driver: "muted" }[style.kind] ?? "other";
@@ -25,7 +30,8 @@ function decode(text, Type) {
 }
 
 /** Buckets come in fixed sizes and start at multiples of their size, so that panning does not shimmer. */
-export const bucketSeconds = (span, widthPx) => 2 ** (Math.round(2 * Math.log2((span / widthPx) * BUCKET_PX)) / 2);
+export const bucketSeconds = (span, widthPx) =>
+  2 ** (Math.round(2 * Math.log2((span / widthPx) * BUCKET_PX)) / 2);
 
 function ranges(numbers) {
   const found = [];
@@ -48,7 +54,8 @@ export class TimeWindow {
     this.bucketS = (this.to - this.from) / this.buckets;
     /** Lane to `{first, stop}` among the bars, and `strip`, its row among the buckets or -1. */
     this.lanes = new Map(answer.lanes.map(([lane, first, stop, strip]) => [lane, { first, stop, strip }]));
-    for (const name of ["ready", "begin", "start", "finish", "end"]) this[name] = decode(answer[name], Float64Array);
+    for (const name of ["ready", "begin", "start", "finish", "end"])
+      this[name] = decode(answer[name], Float64Array);
     this.style = decode(answer.style, Uint16Array);
     this.tasks = answer.tasks;
     this.blocked = Map.groupBy(answer.blocked, ([bar]) => bar);
@@ -98,26 +105,30 @@ export class TimeWindow {
   /** All buckets as a picture of one pixel each, so that a frame costs the same however many tasks they hold. */
   picture(colourBy) {
     const look = colourBy + colour("surface").css;
-    if (this.#picture?.look === look) return this.#picture.canvas;
+    if (this.#picture?.look === look) return this.#picture.bitmap;
     const image = new ImageData(this.buckets, this.busy.length / this.buckets);
     const pixels = new Uint32Array(image.data.buffer);
-    const packed = this.layout.styles.map((style) => {
-      const [red, green, blue] = colour(styleVariable(style, colourBy)).rgb;
-      return red | (green << 8) | (blue << 16);
-    });
+    const colours = this.layout.styles.map((style) => colour(styleVariable(style, colourBy)).rgb);
+    const [baseRed, baseGreen, baseBlue] = colour("surface").rgb;
     const { busy, bucketStyle } = this;
     // What passes a filter must be seen however short it is.
-    const least = Object.values(this.request.filter).some(Boolean) ? 255 : 70;
+    const least = Object.values(this.request.filter).some(Boolean) ? 1 : 0.3;
+    // Blended here, once: a canvas with no GPU copies an opaque picture far faster.
     for (let at = 0; at < pixels.length; at++) {
-      if (!busy[at]) continue;
       const code = bucketStyle[at];
-      const alpha = code & MATCH ? least + (busy[at] * (255 - least)) / 255 : (70 + busy[at] * 0.72) * DIMMED;
-      pixels[at] = packed[code & ~MATCH] | (alpha << 24);
+      const share = busy[at] / 255;
+      const alpha = !share ? 0 : code & MATCH ? least + share * (1 - least) : (0.3 + 0.7 * share) * DIMMED;
+      const rgb = colours[code & ~MATCH];
+      const red = baseRed + (rgb[0] - baseRed) * alpha;
+      const green = baseGreen + (rgb[1] - baseGreen) * alpha;
+      const blue = baseBlue + (rgb[2] - baseBlue) * alpha;
+      pixels[at] = red | (green << 8) | (blue << 16) | (255 << 24);
     }
-    const canvas = new OffscreenCanvas(image.width, image.height);
-    canvas.getContext("2d").putImageData(image, 0, 0);
-    this.#picture = { look, canvas };
-    return canvas;
+    const scratch = new OffscreenCanvas(image.width, image.height);
+    scratch.getContext("2d", { alpha: false }).putImageData(image, 0, 0);
+    const bitmap = scratch.transferToImageBitmap();
+    this.#picture = { look, bitmap };
+    return bitmap;
   }
 }
 
@@ -134,7 +145,8 @@ function passes(task, functionName, filter) {
 /** Those of the tasks that a report describes which pass a filter, longest first. */
 export function searchReport(filter) {
   const text = filter.q?.toLowerCase() ?? "";
-  const hasText = (task) => [task.task, task.function, task.name, task.error].some((field) => field?.toLowerCase().includes(text));
+  const hasText = (task) =>
+    [task.task, task.function, task.name, task.error].some((field) => field?.toLowerCase().includes(text));
   return Object.entries(report.responses)
     .filter(([path]) => path.startsWith("task?"))
     .map(([, task]) => task)
