@@ -1,0 +1,206 @@
+"""Everything private that we use of Polars. Nothing here may be used unless `is_usable()`."""
+
+import contextlib
+import functools
+import re
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+import polars as pl
+from polars.lazyframe import engine as _engines
+
+from makespan.model.errors import warn_once
+
+# Tested: from the first up to, but without, the second.
+SUPPORTED_VERSIONS = ((2, 2), (2, 3))
+_OBSERVER_MODULE = "polars_nanook"
+
+BaseEngine: Any = _engines._LocalEngine
+"""Implements sinks and `execute` on top of `collect`, and runs everything else in this process."""
+
+_stock_collect = BaseEngine.collect
+_stock_collect_all = BaseEngine.collect_all
+_registering = threading.Lock()
+_thread = threading.local()
+
+
+class Observation:
+    """One query as Polars' observer reports it. The in-memory engine has no physical plan or counters."""
+
+    def __init__(self) -> None:
+        self._handle: Any = None
+        self._plans: tuple[bytes | None, bytes | None] = (None, None)
+
+    def plans(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+        """The logical and the physical nodes, each starting with the root."""
+        logical, physical = (msgspec.msgpack.decode(plan) if plan else None for plan in self._plans)
+        return logical or [], physical or []
+
+    def counters(self) -> dict[int, dict[str, Any]]:
+        """By physical node. Any thread may ask, also while the query runs."""
+        if self._handle is None:
+            return {}
+        nodes = msgspec.msgpack.decode(self._handle.snapshot_query_metrics())["nodes"]
+        return {node["phys_node_key"]: node for node in nodes}
+
+
+class _Observer:
+    """Polars calls this on the thread that collects."""
+
+    def on_query_started(self, *_: object) -> None: ...
+
+    def on_query_failed(self, *_: object) -> None: ...
+
+    def close(self) -> None: ...
+
+    def on_query_planned(self, _: object, handle: Any, logical: bytes, physical: bytes | None) -> "_Observer":
+        if (observation := getattr(_thread, "observation", None)) is not None:
+            observation._handle, observation._plans = handle, (logical, physical)
+        return self
+
+
+class _Engine(BaseEngine):
+    def __init__(self, name: str, observed: bool) -> None:
+        self._name = name
+        self._observed = observed
+
+    def _with_monitoring(self, optimizations: Any) -> Any:
+        if not self._observed:
+            return super()._with_monitoring(optimizations)
+        optimizations = optimizations.__copy__()
+        optimizations._pyoptflags.query_monitoring = True
+        return optimizations
+
+
+def collect(
+    frames: pl.LazyFrame | list[pl.LazyFrame],
+    optimizations: Any = None,
+    observation: Observation | None = None,
+    engine_name: str = "streaming",
+    **arguments: Any,
+) -> Any:
+    """As stock Polars would, past our own patch and whatever engine the user made the default."""
+    run = _stock_collect_all if isinstance(frames, list) else _stock_collect
+    with _observing(observation) if observation else contextlib.nullcontext():
+        engine = _Engine(engine_name, observation is not None)
+        return run(engine, frames, optimizations=optimizations or pl.QueryOptFlags(), **arguments)
+
+
+@contextlib.contextmanager
+def _observing(observation: Observation) -> Iterator[None]:
+    # Polars has one slot. It fills it again before each query that the user monitors, so we do too.
+    stand_in = types.ModuleType(_OBSERVER_MODULE)
+    stand_in.QueryCloudObserver = _Observer  # type: ignore[attr-defined]
+    with _registering:
+        real = sys.modules.get(_OBSERVER_MODULE)
+        sys.modules[_OBSERVER_MODULE] = stand_in
+        try:
+            pl._plr.set_query_monitoring(True)
+        finally:
+            if real is None:
+                del sys.modules[_OBSERVER_MODULE]
+            else:
+                sys.modules[_OBSERVER_MODULE] = real
+    outer = getattr(_thread, "observation", None)
+    _thread.observation = observation
+    try:
+        yield
+    finally:
+        _thread.observation = outer
+
+
+def user_monitors() -> bool:
+    from polars._utils.monitoring import monitoring_enabled_globally
+
+    return bool(monitoring_enabled_globally())
+
+
+def divert_queries(run: Callable[[Any, Any, str], Any]) -> None:
+    """Send lazy queries on Polars' own CPU engines to `run(frames, optimizations, engine_name)`."""
+    stock_engines = (_engines._AutoEngine, _engines.InMemoryEngine, _engines.StreamingEngine)
+
+    def divert(stock: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        def method(engine: Any, frames: Any, *, optimizations: Any, **arguments: Any) -> Any:
+            # Every DataFrame method is an eager query, and there may be millions.
+            ordinary = not (optimizations._pyoptflags.eager or any(arguments.values()))
+            if ordinary and type(engine) in stock_engines and engine.monitoring is None:
+                return run(
+                    list(frames) if stock is _stock_collect_all else frames, optimizations, engine.name
+                )
+            return stock(engine, frames, optimizations=optimizations, **arguments)
+
+        return method
+
+    BaseEngine.collect, BaseEngine.collect_all = divert(_stock_collect), divert(_stock_collect_all)
+
+
+def scan_paths(scan: pl.LazyFrame) -> list[str]:
+    """The files of a bare scan, in the order in which it reads them."""
+    node = scan._ldf.visit().view_current_node()
+    return list(getattr(node, "paths", ()))
+
+
+def row_group_rows(path: str) -> list[int]:
+    metadata = msgspec.json.decode(pl._plr._parquet_metadata_pruned_json(path, [], []))
+    return [group["num_rows"] for group in metadata["row_groups"]]
+
+
+def node_schemas(frame: pl.LazyFrame, optimizations: Any, logical: list[dict[str, Any]]) -> dict[int, Any]:
+    """The schemas of an observed plan's nodes, where planning it again is safe and gives the same nodes."""
+    for node in logical:
+        properties = node["properties"]
+        # The visitor keeps the GIL, so it deadlocks on whatever calls Python from another thread.
+        if properties["type"] in ("Resolver", "PythonScan") or "://" in (
+            properties.get("first_source") or ""
+        ):
+            return {}
+        if properties["type"] == "Scan" and not _is_file_scan(properties):
+            return {}
+    expected = {node["id"]: node["input_ids"] for node in logical}
+    visitor = frame._ldf.with_optimizations(optimizations._pyoptflags).visit()
+    schemas, pending = {}, [visitor.get_node()]
+    while pending:
+        if (node_id := pending.pop()) not in schemas:
+            visitor.set_node(node_id)
+            schemas[node_id], inputs = visitor.get_schema(), visitor.get_inputs()
+            if expected.get(node_id) != inputs:
+                return {}
+            pending += inputs
+    return schemas
+
+
+def _is_file_scan(properties: dict[str, Any]) -> bool:
+    from_table_format = properties["has_table_statistics"] or properties["column_mapping_type"]
+    return properties["scan_type"].lower() in ("parquet", "csv", "ipc", "ndjson") and not from_table_format
+
+
+@functools.cache
+def is_usable() -> bool:
+    """Whether this Polars behaves as we need. Warns once if not."""
+    try:
+        _self_test()
+    except (Exception, pl.exceptions.PanicException) as error:
+        warn_once("polars-hooks", f"Polars {pl.__version__}: {error}. Queries run untraced, in one process.")
+        return False
+    return True
+
+
+def _self_test() -> None:
+    version = tuple(int(part) for part in re.findall(r"\d+", pl.__version__)[:2])
+    lowest, beyond = SUPPORTED_VERSIONS
+    if not lowest <= version < beyond:
+        raise RuntimeError(f"only {lowest[0]}.{lowest[1]} is supported")
+    from makespan.query import dsl
+
+    frame = pl.LazyFrame({"a": [1, 2, 3]}).filter(pl.col("a") > 1)
+    observation = Observation()
+    rows = collect(dsl.build(dsl.parse(frame)), observation=observation).height
+    logical, physical = observation.plans()
+    received = observation.counters()[physical[0]["id"]]["rows_received"]
+    if (rows, received, physical[0]["ir_node_id"]) != (2, 2, logical[0]["id"]):
+        raise RuntimeError("its query observer gave wrong counts")
