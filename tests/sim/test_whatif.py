@@ -206,6 +206,19 @@ def test_workers_that_start_on_one_host_share_its_cores(hosts, expected_s):
     assert makespan_s(predictor, nodes=4) == about(expected_s)
 
 
+def test_workers_that_were_started_early_are_early_only_on_their_node():
+    recording = Recording(nodes=2)
+    recording.records += [
+        Process("driver", "driver", node="n1"),
+        Process("warm", "worker", node="n1", started_ns=ns(-5), ready_ns=ns(-3)),
+        Process("cold", "worker", node="n0", started_ns=ns(0), ready_ns=ns(2)),
+    ]
+    recording.task("work0", 0, 0, 0.5, node="n1", worker="warm")
+    recording.task("work1", 0, 2, 2.5, decided=0, node="n0", worker="cold")
+    predictor = recording.predictor()
+    assert (makespan_s(predictor), makespan_s(predictor, nodes=1)) == (2.5, 1)
+
+
 def test_gpus_bound_a_run_and_grow_with_nodes():
     recording = Recording(cpus=4, GPU=1)
     for number in range(4):

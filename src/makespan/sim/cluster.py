@@ -12,8 +12,9 @@ NO_NODE = "(no node)"
 
 _NODES = """
 SELECT node, resources, joined_ns, left_ns, p.host, p.cores FROM nodes LEFT JOIN (
-    SELECT node, min(host) AS host, max(cores) AS cores FROM processes GROUP BY node
-) p USING (node) WHERE resources IS NOT NULL ORDER BY joined_ns, node
+    SELECT node, min(host) AS host, max(cores) AS cores, bool_or(role = 'driver') AS has_driver
+    FROM processes GROUP BY node
+) p USING (node) WHERE resources IS NOT NULL ORDER BY has_driver DESC NULLS LAST, joined_ns, node
 """
 _MOST_USED = """
 SELECT node, greatest(1, ceil(max(used))) AS cpus FROM (
@@ -85,7 +86,7 @@ class Cluster:
         return Cluster((Machine("unlimited", dict.fromkeys(sorted(names), math.inf), "unlimited"),))
 
     def _endless(self) -> Iterator[Machine]:
-        # Nodes that alone have some resource come first, so that a smaller cluster keeps them.
+        # A smaller cluster keeps the nodes with the most kinds of resource, and then the driver's.
         ordered = sorted(self.nodes, key=lambda node: -sum(map(self.provides, node.resources)))
         yield from ordered
         shared = self.shares_one_host

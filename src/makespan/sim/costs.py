@@ -77,9 +77,11 @@ class Costs:
     handover_ns: int = 0
     call_dispatch_ns: int = 0
     call_handover_ns: int = 0
-    # With a core to itself: for a node's first worker on each CPU, which may be ready, and for further ones.
+    # With a core to itself: for a node's first worker on each CPU, and for further ones.
     first_worker_ns: int = 0
     extra_worker_ns: int = 0
+    # What was left of `first_worker_ns` on nodes whose workers began to start before the first submission.
+    early_worker_ns: dict[str, int] = field(default_factory=dict)
     # None if the run moved no large result.
     transfer_ns_per_byte: float | None = None
     # By task, before and after its function.
@@ -108,7 +110,6 @@ def fit_costs(run: Run, cluster: Cluster) -> Costs:
     moved = run.row(_TRANSFERS)
     around = run.arrays(_AROUND)
     fetch_ns = around["fetch_ns"].tolist()
-    first_worker_ns, extra_worker_ns = _worker_starts(run, cluster, dispatch_ns, fetch_ns)
     return Costs(
         _typical(run.arrays(_NOTIFY)["ns"]),
         _typical(run.arrays(_DECIDE)["ns"]),
@@ -116,8 +117,7 @@ def fit_costs(run: Run, cluster: Cluster) -> Costs:
         delay_ns(is_call=False, queued=True, otherwise=dispatch_ns),
         call_dispatch_ns,
         delay_ns(is_call=True, queued=True, otherwise=call_dispatch_ns),
-        first_worker_ns,
-        extra_worker_ns,
+        *_worker_starts(run, cluster, dispatch_ns, fetch_ns),
         max(moved["delay_ns"] - moved["tasks"] * dispatch_ns, 0) / moved["moved_bytes"]
         if moved["tasks"]
         else None,
@@ -134,7 +134,9 @@ def _typical(samples: Any, otherwise: int = 0) -> int:
     return round(np.minimum(samples, 10 * lower_median).mean())
 
 
-def _worker_starts(run: Run, cluster: Cluster, dispatch_ns: int, fetch_ns: list[int]) -> tuple[int, int]:
+def _worker_starts(
+    run: Run, cluster: Cluster, dispatch_ns: int, fetch_ns: list[int]
+) -> tuple[int, int, dict[str, int]]:
     machines = {machine.name: machine for machine in cluster.nodes + cluster.others}
     by_host: defaultdict[tuple[str | None, int | None], list[dict[str, Any]]] = defaultdict(list)
     seen: defaultdict[str | None, int] = defaultdict(int)
@@ -143,14 +145,19 @@ def _worker_starts(run: Run, cluster: Cluster, dispatch_ns: int, fetch_ns: list[
         seen[row["node"]] += 1
         row["extra"] = machine is not None and seen[row["node"]] > machine.cpus
         by_host[(machine.host, machine.cores) if machine else (None, None)].append(row)
-    samples: dict[bool, list[float]] = {False: [], True: []}
+    first: list[float] = []
+    extra: list[float] = []
+    early: defaultdict[str, list[float]] = defaultdict(list)
     for (_, cores), rows in by_host.items():
         stretches = np.array([_starting(row, run.start_ns) for row in rows]) - run.start_ns
         alone_ns = _with_a_core_each(stretches.reshape(-1, 2), cores).reshape(-1, 2).sum(axis=1)
         for row, spent_ns in zip(rows, alone_ns, strict=True):
-            samples[row["extra"]].append(max(spent_ns - dispatch_ns - fetch_ns[row["idx"]], 0))
-    first, extra = samples[False] or samples[True] or [0], samples[True] or samples[False] or [0]
-    return _typical(np.array(first)), _typical(np.array(extra))
+            is_early = (row["started_ns"] or run.start_ns) < run.start_ns
+            samples = extra if row["extra"] else early[row["node"]] if is_early else first
+            samples.append(max(spent_ns - dispatch_ns - fetch_ns[row["idx"]], 0))
+    first = first or extra or [each for samples in early.values() for each in samples] or [0]
+    early_ns = {node: round(np.median(samples)) for node, samples in early.items()}
+    return round(np.median(first)), round(np.median(extra or first)), early_ns
 
 
 def _starting(row: dict[str, Any], origin_ns: int) -> tuple[int, int, int, int]:

@@ -1,5 +1,6 @@
 """The engine's side of a simulated node: room, worker processes, and what queues for them."""
 
+import functools
 import heapq
 import itertools
 import math
@@ -54,7 +55,7 @@ class Host:
 
 
 class Node:
-    """A task needs room and then a worker. It takes the first worker that is free, new or not."""
+    """A task needs room and then a worker. It takes the first that is free; an actor needs a new one."""
 
     def __init__(
         self, number: int, machine: Machine, host: Host, costs: Costs, begin: Callable[[int, int], None]
@@ -70,9 +71,12 @@ class Node:
         # Equal requests are one object, so a queue's head speaks for all of it.
         self._for_room: dict[int, tuple[Resources, deque[int]]] = {}
         self._for_workers: deque[int] = deque()
+        self._actors: set[int] = set()
         self._idle_workers = self._starting_workers = self._started_workers = 0
 
-    def admit(self, task: int, request: Resources) -> None:
+    def admit(self, task: int, request: Resources, *, is_actor: bool) -> None:
+        if is_actor:
+            self._actors.add(task)
         self._for_room.setdefault(id(request), (request, deque()))[1].append(task)
         self._serve(0)
 
@@ -94,7 +98,10 @@ class Node:
         for key, (request, tasks) in list(self._for_room.items()):
             while tasks and self.has_room(request):
                 self.take(request)
-                self._for_workers.append(tasks.popleft())
+                if (task := tasks.popleft()) in self._actors:
+                    self._start_worker(functools.partial(self._begin, task, 0))
+                else:
+                    self._for_workers.append(task)
             if not tasks:
                 del self._for_room[key]
         while self._for_workers and self._idle_workers:
@@ -102,10 +109,15 @@ class Node:
             self._begin(self._for_workers.popleft(), delay_ns)
         while self._starting_workers < len(self._for_workers):
             self._starting_workers += 1
-            self._started_workers += 1
-            extra = self._started_workers > self.machine.cpus
-            work_ns = self._costs.extra_worker_ns if extra else self._costs.first_worker_ns
-            self._host.start_worker(work_ns, self._worker_ready)
+            self._start_worker(self._worker_ready)
+
+    def _start_worker(self, on_ready: Callable[[], None]) -> None:
+        self._started_workers += 1
+        if self._started_workers > self.machine.cpus:
+            work_ns = self._costs.extra_worker_ns
+        else:
+            work_ns = self._costs.early_worker_ns.get(self.machine.name, self._costs.first_worker_ns)
+        self._host.start_worker(work_ns, on_ready)
 
     def _worker_ready(self) -> None:
         self._starting_workers -= 1

@@ -242,7 +242,8 @@ class Simulation:
         return arrived_ns - now_ns
 
     def _arrive(self, index: int) -> None:
-        self._node_list[self.node[index]].admit(index, self._tasks[index].resources)
+        task = self._tasks[index]
+        self._node_list[self.node[index]].admit(index, task.resources, is_actor=task.actor is not None)
 
     def _begin(self, index: int, delay_ns: int) -> None:
         task = self._tasks[index]

@@ -1,0 +1,77 @@
+"""Plain Ray programs whose tasks sleep, for `whatif_accuracy`: whatif_programs.py ADDRESS NAME."""
+
+import sys
+import time
+
+import ray
+
+
+@ray.remote
+def step(seconds, *inputs):
+    time.sleep(seconds)
+
+
+@ray.remote
+def combine(*inputs):
+    time.sleep(0.15)
+
+
+@ray.remote
+def fan_out(children):
+    time.sleep(0.2)
+    ray.get([step.remote(0.4) for _ in range(children)])
+    time.sleep(0.2)
+
+
+@ray.remote
+class Store:
+    def update(self, *inputs):
+        time.sleep(0.06)
+
+
+def warm_up():
+    ray.get([step.remote(0.5) for _ in range(int(ray.cluster_resources()["CPU"]))])
+
+
+def long_tail():
+    ray.get([step.remote(seconds) for seconds in [0.25] * 24 + [2.0]])
+
+
+def barriers():
+    for _ in range(3):
+        ray.get([step.remote(0.4) for _ in range(8)])
+        time.sleep(0.25)
+
+
+def tree():
+    level = [step.remote(0.2 + 0.1 * (number * 7 % 6)) for number in range(20)]
+    while len(level) > 1:
+        level = [combine.remote(*level[first : first + 3]) for first in range(0, len(level), 3)]
+    ray.get(level)
+
+
+def wait_loop():
+    running = []
+    for number in range(32):
+        if len(running) == 6:
+            ready, running = ray.wait(running)
+            ray.get(ready)
+        running.append(step.remote(0.15 + 0.1 * (number * 3 % 5)))
+    ray.get(running)
+
+
+def actor():
+    store, state = Store.remote(), None
+    for _ in range(3):
+        gradients = [step.remote(0.4, state) for _ in range(8)]
+        state = [store.update.remote(gradient) for gradient in gradients][-1]
+    ray.get(state)
+
+
+def nested():
+    ray.get([fan_out.remote(12) for _ in range(2)])
+
+
+if __name__ == "__main__":
+    ray.init(sys.argv[1], log_to_driver=False)
+    globals()[sys.argv[2]]()
