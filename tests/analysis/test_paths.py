@@ -1,12 +1,14 @@
 import functools
+import json
 import random
 
 import pytest
 
 from makespan import open_run
 from makespan.analysis.explain import Analysis
+from makespan.analysis.render import render_report
 from makespan.analysis.report import build_report
-from makespan.trace.records.tasks import Actor, Attempt, Process, Submission
+from makespan.trace.records.tasks import Actor, Attempt, Completion, Dispatch, Process, Span, Submission
 from makespan.trace.synthetic import write_synthetic_run
 from makespan.trace.writer import write_run
 from tests.trace.made_up import at, attempt, call, cluster, flat, get, ns, task
@@ -159,3 +161,51 @@ def test_a_deep_chain():
     analysis = Analysis(open_run(write_synthetic_run(None, 5000, "chain")))
     assert analysis.ideal.critical_path_ns / 1e9 == analysis.work_s
     assert analysis.path.tasks.tolist() == list(range(5000))
+
+
+def scrambled_records(chance):
+    """Every kind of record, with fields missing, and ids and times that need not agree."""
+    names = [f"t{number}" for number in range(chance.randrange(1, 25))]
+
+    def time():
+        return at(chance.randrange(40) / 4)
+
+    def maybe(value):
+        return chance.choice([value, value, None])
+
+    def some():
+        return tuple(chance.choices([*names, "outside"], k=chance.randrange(3)))
+
+    def process():
+        return chance.choice(["driver", "worker", "other"])
+
+    yield Actor("a", "driver", maybe("Store"), maybe(1), maybe(time()))
+    for name in names:
+        kind = chance.choice(["task", "task", "generator", "actor_creation", "actor_call"])
+        if maybe(True):
+            actor = "a" if kind.startswith("actor") else None
+            parent = maybe(maybe(chance.choice(names)))
+            yield Submission(
+                name, process(), chance.choice("fg"), time(), kind, some(), {"CPU": 2}, parent, actor
+            )
+        for _ in range(chance.randrange(3)):
+            times = [maybe(time()) for _ in range(3)]
+            sizes = [maybe(chance.randrange(10**9)) for _ in range(6)]
+            outcome = maybe(chance.choice(["ok", "failed"]))
+            yield Attempt(name, process(), time(), maybe("n0"), *times, outcome, None, *sizes)
+        if maybe(True):
+            yield Dispatch(name, "driver", time(), "service", maybe("n0"), maybe(time()))
+        if maybe(True):
+            yield Completion(name, "driver", time(), maybe(chance.choice(["ok", "cancelled"])))
+        yield Span(name, process(), "get", "get", time(), time(), maybe(chance.choice(names)), None, some())
+
+
+@pytest.mark.parametrize("seed", range(30, 36))
+def test_any_records_give_a_sound_report(seed):
+    state = "failed" if seed % 2 else "finished"
+    report = build_report(analyse(list(scrambled_records(random.Random(seed))), state=state))
+    assert 0 <= report["critical_path_s"] <= report["work_s"]
+    assert min(report["waiting_s"].values()) >= 0
+    assert all(row["slack_s"] >= 0 for row in report["longest_tasks"])
+    json.dumps(report, allow_nan=False)
+    render_report(report)

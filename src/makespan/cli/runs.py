@@ -29,7 +29,7 @@ def command(last: int | None, as_json: bool) -> None:
                 scheduling(run),
                 run["tasks"],
                 seconds(run["makespan_s"]),
-                shorten(f"{run['program']} {shlex.join(run['argv'])}", 60),
+                shorten(f"{run['program']} {shlex.join(run['argv'][1:])}", 60),
             )
             for run in runs
         ]

@@ -190,7 +190,7 @@ WITH inputs AS (
     WHERE a.attempt = 1
 )
 SELECT t.idx, t.submission, t.parent_idx, t.kind, t.attempts, t.attempt, r.dispatch, a.node AS first_node,
-    t.submit_ns + coalesce(h.submit_ns, 0) AS submitted_ns, a.received_ns AS taken_ns,
+    least(t.submit_ns + coalesce(h.submit_ns, 0), a.received_ns) AS submitted_ns, a.received_ns AS taken_ns,
     CASE WHEN coalesce(n.known, true) OR coalesce(r.seen_ready_ns, a.received_ns) IS NOT NULL THEN
         greatest(submitted_ns, least(taken_ns, greatest(submitted_ns, r.seen_ready_ns, n.finished_ns)))
     END AS runnable_ns,
