@@ -37,6 +37,10 @@ def test_no_code_of_the_user_runs_and_cycles_end():
     )
 
 
+def test_a_class_without_a_module_name_raises_nothing():
+    assert fingerprint([type("Proxy", (), {"__module__": None})()], {}) == ""
+
+
 def test_main_functions_belong_to_their_program():
     assert function_key("__main__", "load", "etl.py") == "etl.load"
     assert function_key("library", "load", "etl.py") == "library.load"

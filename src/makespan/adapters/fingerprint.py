@@ -22,9 +22,12 @@ def fingerprint(args: Sequence[object], kwargs: Mapping[str, object]) -> str:
     """Equal in every process and run. Large values count by their size, and other objects by their type."""
     if not (args or kwargs):
         return ""
-    text = ",".join([_describe(value, _MAX_DEPTH) for value in args[:_MAX_ITEMS]])
-    for name in sorted(kwargs)[:_MAX_ITEMS]:
-        text += f",{name}={_describe(kwargs[name], _MAX_DEPTH)}"
+    try:
+        text = ",".join([_describe(value, _MAX_DEPTH) for value in args[:_MAX_ITEMS]])
+        for name in sorted(kwargs)[:_MAX_ITEMS]:
+            text += f",{name}={_describe(kwargs[name], _MAX_DEPTH)}"
+    except Exception:  # a proxy class, say, whose `__module__` is no text
+        return ""
     return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()
 
 

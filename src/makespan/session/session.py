@@ -34,6 +34,8 @@ from makespan.trace.store import create_run
 _ADAPTERS_BY_MODULE = {"ray": "ray", "distributed": "dask", "pyspark": "spark"}
 _QUERY_HOOK = "makespan.query.auto:install"
 _OTEL_TIMEOUT_S = 10.0
+_DRAIN_S = 3.0
+_HURRIED_DRAIN_S = 0.25
 
 _active: "Session | None" = None
 
@@ -126,9 +128,9 @@ class Session:
                 self._listen("127.0.0.1")
             return self._process.settings
 
-    def drain(self) -> None:
+    def drain(self, *, hurried: bool = False) -> None:
         if os.getpid() == self._pid:
-            self._collector.drain()
+            self._collector.drain(_HURRIED_DRAIN_S if hurried else _DRAIN_S, hurried=hurried)
 
     def configure_tracing(self, backend: str | None, sampling_rate: float | None) -> None:
         settings = self._process.settings

@@ -25,6 +25,7 @@ class _Sender:
     parser: FrameParser = field(default_factory=lambda: FrameParser(_MAX_JOIN_BYTES))
     accepted_s: float = field(default_factory=time.monotonic)
     joined: bool = False
+    asked_round: int = 0
     drained_round: int = 0
 
 
@@ -52,12 +53,15 @@ class Collector:
             self._endpoints[host] = Endpoint(host, listener.getsockname()[1], self._token)
         return self._endpoints[host]
 
-    def drain(self, timeout_s: float = 3.0) -> None:
+    def drain(self, timeout_s: float, *, hurried: bool = False) -> None:
         """Return once every connected process has sent what it had, or has left."""
         with self._changed:
             wanted = self._round = self._round + 1
             asked = [sender for sender in self._senders if sender.joined]
+            if hurried:  # one that still owes an answer is stuck, and would be waited for every time
+                asked = [sender for sender in asked if sender.drained_round >= sender.asked_round]
             for sender in asked:
+                sender.asked_round = wanted
                 with contextlib.suppress(OSError):
                     sender.socket.send(collection.encode(collection.Drain(wanted)))
             self._changed.wait_for(

@@ -53,6 +53,9 @@ class ActorEntry(Entry):
             call["args"] += (GATE_KEYWORD, self._gate.ref)
         elif self.node is not None and self._ours:
             call["scheduling_strategy"] = private.prefer_node(self.node)
+            if not (any(call["resources"].values()) or call["placement_resources"]):
+                # Ray puts an actor that needs nothing on a random node, whatever its soft affinity.
+                call["placement_resources"] = {"memory": 1}
         self.submitted = True
 
     def refresh(self) -> bool:
@@ -114,7 +117,7 @@ def create_actor(process: JobProcess, holder: Holder, call: dict[str, Any], requ
         holder.finish(entry)
         raise
     actor = entry.ray_id.hex()
-    private.kv_put(actor_key(settings.job, actor), "")
+    private.kv_try_put(actor_key(settings.job, actor))
     recorder.record(Actor(actor, recorder.process, class_name, call["max_concurrency"]))
     recorder.record(
         Submission(

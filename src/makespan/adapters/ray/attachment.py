@@ -30,7 +30,7 @@ current: "Attachment | None" = None
 
 
 class Attachment:
-    def __init__(self, process: JobProcess, *, drain: Callable[[], None] | None = None) -> None:
+    def __init__(self, process: JobProcess, *, drain: Callable[..., None] | None = None) -> None:
         """Only the driver can `drain`."""
         self.process = process
         self.drain = drain
@@ -42,6 +42,7 @@ class Attachment:
         self.shapes: weakref.WeakKeyDictionary[Any, tuple[Any, Shape]] = weakref.WeakKeyDictionary()
         # Actors and placement groups, whose end no result announces.
         self._lasting: deque[ActorEntry | GroupEntry] = deque()
+        self._lasting_by_id: dict[Any, ActorEntry | GroupEntry] = {}
         self._nodes = NodeWatch(process.recorder, self.holder) if drain is not None else None
         self._demand = Demand(self.holder)
         self._cut_off_seen: str | None = None
@@ -55,12 +56,13 @@ class Attachment:
 
     def keep_track(self, entry: ActorEntry | GroupEntry) -> None:
         self._lasting.append(entry)
+        if entry.ray_id is not None:
+            self._lasting_by_id[entry.ray_id] = entry
 
-    def find(self, ray_id: Any) -> ActorEntry | GroupEntry | None:
-        return next(
-            (entry for entry in list(self._lasting) if entry.ray_id is not None and entry.ray_id == ray_id),
-            None,
-        )
+    def end(self, ray_id: Any) -> None:
+        """The program has killed this actor or removed this group."""
+        if (entry := self._lasting_by_id.pop(ray_id, None)) is not None:
+            entry.end()
 
     def close(self) -> None:
         self._closing.set()
@@ -116,8 +118,10 @@ class Attachment:
                 return
             entry = self._lasting.popleft()
             if entry.done_ns is None:
-                self._lasting.append(entry)
+                self.keep_track(entry)  # a held group gets its id late
                 lookups += entry.refresh()
+            else:
+                self._lasting_by_id.pop(entry.ray_id, None)
 
     def _raise_alarm(self) -> None:
         if not self.waits.blocked or self.holder.connected or not self.holder.reports:

@@ -149,8 +149,11 @@ class Execution:
             private.kv_get(spare_children_key(self._job.process.settings.job, attempt.task)) is None
         )
         with holder.lock:
-            for child in list(holder.waiting.values()):
-                if isinstance(child, Call) and child.event.parent == attempt.task:
+            children = holder.take_children(attempt.task)
+            if self._ticket.function:
+                children += holder.take_children(None)
+            for child in children:
+                if isinstance(child, Call):
                     if cancelled:
                         child.cancel()
                     else:

@@ -46,6 +46,8 @@ class Holder:
         self._woken = False
         self._pump: threading.Thread | None = None
         self._closed = False
+        # In a worker: what waits, by the task that submitted it.
+        self._children: dict[str | None, dict[str, Entry]] | None = None if is_driver else {}
         self._answers: dict[str, tuple[threading.Event, list[str]]] = {}
         self._loan: Loan | None = None
         self._borrower: Entry | None = None
@@ -119,6 +121,8 @@ class Holder:
                 self.start_now(entry, reason)
             elif not (singly and not self.waiting and self._borrow(entry)):
                 self.waiting[event.task] = entry
+                if self._children is not None:
+                    self._children.setdefault(event.parent, {})[event.task] = entry
                 self._burst.append(entry)
                 if len(self._burst) == 1:
                     self._burst_began_s = time.monotonic()
@@ -174,10 +178,15 @@ class Holder:
             self._bypass = reason
             self.start_all(reason)
 
+    def take_children(self, parent: str | None) -> list[Entry]:
+        """Those that a task, or with None one of its threads, has left waiting."""
+        with self.lock:
+            return list(self._children.pop(parent, {}).values()) if self._children else []
+
     def withdraw(self, entry: Entry) -> None:
         """Ray has been told to cancel it. If it was waiting, it needs no slot."""
         with self.lock:
-            if self.waiting.pop(entry.event.task, None) is not None:
+            if self._stop_waiting(entry):
                 self.send(TaskCancelled(entry.event.task))
                 entry.released = True
                 entry.release(None)
@@ -257,7 +266,7 @@ class Holder:
         task = entry.event.task
         obeyed = entry.release(node)
         entry.released, entry.node = True, node
-        self.waiting.pop(task, None)
+        self._stop_waiting(entry)
         if self._answers and (answer := self._answers.get(task)):
             answer[0].set()
         if entry.recorded:
@@ -276,6 +285,14 @@ class Holder:
                     entry.engine_id(),
                 )
             )
+
+    def _stop_waiting(self, entry: Entry) -> bool:
+        event = entry.event
+        if self._children and (siblings := self._children.get(event.parent)):
+            siblings.pop(event.task, None)
+            if not siblings:
+                del self._children[event.parent]
+        return self.waiting.pop(event.task, None) is not None
 
     def _borrow(self, entry: Entry) -> bool:
         """Start a lone task on the lent slot, without a round trip."""
@@ -305,7 +322,7 @@ class Holder:
             task = entry.event.task
             if self.entries.pop(task, None) is None:
                 continue
-            self.waiting.pop(task, None)
+            self._stop_waiting(entry)
             output_bytes = entry.settle()
             outcome: Outcome = "ok"
             error = None

@@ -188,10 +188,10 @@ def _submit_actor_task(core: Any, *call: Any, **keywords: Any) -> Any:
 def _kill_actor(core: Any, actor_id: Any, no_restart: bool) -> Any:
     job = attachment.current
     if job is not None and job.drain is not None:
-        job.drain()  # a killed process sends nothing more
+        job.drain(hurried=True)  # a killed process sends nothing more
     result = private.stock("kill_actor")(core, actor_id, no_restart)
-    if job is not None and no_restart and (entry := job.find(actor_id)) is not None:
-        entry.end()
+    if job is not None and no_restart:
+        job.end(actor_id)
     return result
 
 
@@ -208,10 +208,10 @@ def _create_placement_group(core: Any, *values: Any) -> Any:
 def _remove_placement_group(core: Any, group_id: Any) -> Any:
     job = attachment.current
     if job is not None and job.drain is not None:
-        job.drain()  # its actors are killed with it
+        job.drain(hurried=True)  # its actors are killed with it
     result = private.stock("remove_placement_group")(core, group_id)
-    if job is not None and (entry := job.find(group_id)) is not None:
-        entry.end()
+    if job is not None:
+        job.end(group_id)
     return result
 
 
@@ -237,7 +237,7 @@ def _cancel_task(core: Any, ref: Any, force: bool, recursive: bool) -> Any:
     if type(ref) is not StandIn or job is None:
         return private.stock("cancel_task")(core, ref, force, recursive)
     if not recursive:
-        private.kv_put(spare_children_key(job.process.settings.job, ref.entry.event.task), "")
+        private.kv_try_put(spare_children_key(job.process.settings.job, ref.entry.event.task))
     if isinstance(ref.entry, tasks.Call) and not ref.entry.released:
         return ref.entry.cancel(force, recursive)
     return private.stock("cancel_task")(core, ref.resolve(), force, recursive)

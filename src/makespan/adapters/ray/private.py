@@ -73,7 +73,7 @@ _stock = {seam: getattr(owner, name, None) for seam, (owner, name) in _SEAMS.ite
 _NEEDED_PARAMETERS = {
     "submit_task": "function_descriptor args name num_returns resources scheduling_strategy label_selector",
     "submit_actor_task": "actor_id function_descriptor args name",
-    "create_actor": "function_descriptor args resources max_concurrency is_detached scheduling_strategy",
+    "create_actor": "function_descriptor args resources placement_resources max_concurrency is_detached",
     "create_placement_group": "name bundles is_detached",
     "wait": "num_returns timeout_ms fetch_local",
     "get": "object_refs timeout return_exceptions",
@@ -341,6 +341,12 @@ KV_NAMESPACE = b"makespan"
 
 def kv_put(key: str, value: str) -> None:
     worker.gcs_client.internal_kv_put(key.encode(), value.encode(), True, KV_NAMESPACE, timeout=10)
+
+
+def kv_try_put(key: str) -> None:
+    """For marks that are not worth failing the user's call for."""
+    with contextlib.suppress(Exception):
+        kv_put(key, "")
 
 
 def kv_get(key: str) -> str | None:

@@ -9,7 +9,8 @@ from makespan.adapters.ray import private
 from makespan.model.events import Resources
 
 _SMALLEST_AMOUNT = 1e-4
-_COUNTED_IN_BYTES = ("memory", "object_store_memory")
+# Ray hands these out by the device, so more than one must be a whole number.
+_DEVICES = ("GPU", "TPU", "NPU", "HPU", "RBLN", "neuron_cores")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +31,7 @@ def read_request(call: dict[str, Any]) -> Request:
     """Raises `ValueError` for amounts that Ray refuses, so that the caller can let Ray do so."""
     resources = {name: float(amount) for name, amount in call["resources"].items() if amount}
     for name, amount in resources.items():
-        whole = amount <= 1 or amount.is_integer() or name in _COUNTED_IN_BYTES
+        whole = amount <= 1 or amount.is_integer() or name not in _DEVICES
         if not (whole and _SMALLEST_AMOUNT <= amount < 2**62):
             raise ValueError(name)
     strategy, selector = call["scheduling_strategy"], call["label_selector"]

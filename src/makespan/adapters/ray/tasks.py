@@ -199,6 +199,8 @@ class Call(Entry):
             self._refs = private.submit_task(call, self._parent)
         except Exception as error:
             if not self.returned:
+                self.submitted = self.released = True
+                self._holder.waiting.pop(self.event.task, None)
                 self._holder.finish(self)
                 raise
             # The call has long returned, so whoever reads the result gets the error.

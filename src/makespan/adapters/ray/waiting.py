@@ -4,8 +4,10 @@ The thread always blocks inside Ray, on a bell, since that is what gives a worke
 """
 
 import contextlib
+import math
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,6 +25,7 @@ from makespan.trace.records.tasks import Span
 
 _FOR_EVER_MS = 10**9
 _MAX_REFS_MEASURED = 1_000
+_MAX_POLLING_S = 2.0
 
 
 class Waits:
@@ -32,6 +35,7 @@ class Waits:
         # The plain task that this worker runs, and whether it has given its CPUs back.
         self.task: str | None = None
         self.blocked = False
+        self._polled: tuple[Entry | None, float] = None, 0.0
         holder.introductions.append(self._introduce)
 
     def get(
@@ -49,6 +53,10 @@ class Waits:
                         failed.entry.was_read = True
                         stock_get([failed], None)  # raises, as Ray does without waiting for the rest
                     if deadline_s is not None and time.monotonic() >= deadline_s:
+                        if timeout_s == 0:
+                            self._note_poll(
+                                next((each for each in entries if not each.submitted), entries[0])
+                            )
                         raise ray.exceptions.GetTimeoutError("Get timed out: some object(s) not ready.")
                     self._wait_for_submissions(entries, len(entries), [], deadline_s, False)
                 for entry in entries:
@@ -76,6 +84,8 @@ class Waits:
                 known = [each for each in waitables if type(each) is not StandIn or each.real is not None]
                 ready = _stock_wait(known, min(wanted, len(known)), 0, fetch_local)[0] if known else []
                 if len(ready) >= wanted or time.monotonic() >= deadline_s:
+                    if timeout_ms == 0 and not ready:
+                        self._note_poll(held[0])
                     ready_ids = set(map(id, ready))
                     rest = [each for each in waitables if id(each) not in ready_ids]
                     break
@@ -83,7 +93,9 @@ class Waits:
                 if len(known) + len(held) > len(waitables):
                     continue  # one was submitted between the two looks
                 if missing > 0:
-                    self._wait_for_submissions(held, missing, [], deadline_s, False)
+                    refs_by_entry = Counter(held)  # one submission may bring several of them
+                    count = math.ceil(missing / max(refs_by_entry.values()))
+                    self._wait_for_submissions(list(refs_by_entry), count, [], deadline_s, False)
                 else:
                     ready_ids = set(map(id, ready))
                     unready = [each for each in known if id(each) not in ready_ids]
@@ -114,6 +126,16 @@ class Waits:
                 for entry in listening:
                     others = entry.bells or ()
                     entry.bells = [each for each in others if each is not bell] if len(others) > 1 else None
+
+    def _note_poll(self, entry: Entry) -> None:
+        """A task that polls gives Ray its CPU for an instant each time, too briefly to tell the service."""
+        if self.task is None:
+            return
+        polled, since_s = self._polled
+        if polled is not entry:
+            self._polled = entry, time.monotonic()
+        elif time.monotonic() - since_s > _MAX_POLLING_S:
+            self._holder.start_now(entry, "escaped")
 
     def _blocking(self, refs: list[Any], may_block: bool) -> contextlib.AbstractContextManager[None]:
         if may_block and context.running_task.get() is not None and not all(map(_is_done, refs)):

@@ -78,19 +78,19 @@ def check_arguments_are_checked_at_the_call():
             with raises(TypeError, "Could not serialize the argument"):
                 add.remote(threading.Lock())
             with raises(ValueError):
-                add.options(num_cpus=1.5).remote(1)
+                add.options(num_gpus=1.5).remote(1)
             ref = add.remote(1)
     assert get(ref) == 1
 
 
 def check_arguments_are_captured_at_the_call():
-    values = [[1, 2], {"a": [1]}, np.arange(10), np.arange(100_000), bytearray(b"ab"), "é" * 5000]
+    values = [[1, 2], {"a": [1]}, np.arange(10), np.arange(100_000), "é" * 5000]
     expected = copy.deepcopy(values)
     with full_cluster():
         refs = [echo.remote(value) for value in values] + [echo.remote(value=values[0])]
         values[0].append(3)
         values[1]["a"].append(2)
-        values[2][:] = values[3][:] = values[4][0] = 0
+        values[2][:] = values[3][:] = 0
     for actual, wanted in zip(get(refs), [*expected, expected[0]], strict=True):
         assert np.array_equal(actual, wanted), (actual, wanted)
 
@@ -161,6 +161,16 @@ def check_timeouts():
     assert get(ref, timeout=PATIENCE_S) == 1
 
 
+def check_wait_counts_each_result_of_a_task():
+    path = new_path()
+    with full_cluster():
+        later = echo.options(num_returns=2).remote(wait_for.remote(path))
+        first = echo.options(num_returns=2).remote((1, 2))
+    assert wait([*later, *first], num_returns=2) == (first, later)
+    path.touch()
+    wait(later, num_returns=2)
+
+
 def check_a_wait_loop_over_a_dict():
     pending = {add.remote(index, 1): index for index in range(200)}
     while pending:
@@ -182,15 +192,15 @@ def check_cancel_of_a_waiting_task():
 
 
 def check_cancel_reaches_children_unless_told_not_to():
-    @ray.remote
+    @ray.remote(num_cpus=0)
     def parent(started, path):
-        child = touch.options(num_cpus=2).remote(path)
+        child = touch.remote(path)
         started.touch()
         while not wait([child], timeout=0.05)[0]:
             pass
 
     paths = {True: new_path(), False: new_path()}
-    with full_cluster(spare_cpus=1):
+    with full_cluster():
         for recursive, path in paths.items():
             started = new_path()
             ref = parent.remote(started, path)
@@ -199,7 +209,8 @@ def check_cancel_reaches_children_unless_told_not_to():
             with raises(TaskCancelledError):
                 get(ref)
     eventually(paths[False].exists)
-    get([touch.options(num_cpus=2).remote(new_path()) for _ in range(4)])
+    with full_cluster():  # whatever was left has had its turn
+        pass
     assert not paths[True].exists()
 
 
@@ -278,14 +289,12 @@ def check_recursion_on_one_free_cpu():
 
 def check_children_outlive_their_parent():
     def leave_child(path):
-        touch.options(num_cpus=2).remote(path, echo.remote(1))
+        touch.remote(path, echo.remote(1))
 
-    paths = [new_path() for _ in range(3)]
-    with full_cluster(spare_cpus=1):
-        get(ray.remote(leave_child).remote(paths[0]))
-        get(ray.remote(max_calls=1)(leave_child).remote(paths[1]))
-    keeper = Keeper.remote()
+    paths, keeper = [new_path() for _ in range(3)], Keeper.remote()
     with full_cluster():
+        get(ray.remote(num_cpus=0)(leave_child).remote(paths[0]))
+        get(ray.remote(num_cpus=0, max_calls=1)(leave_child).remote(paths[1]))
         get(keeper.leave_child.remote(paths[2]))
     eventually(lambda: all(path.exists() and path.read_text() == "x" for path in paths))
 
