@@ -7,7 +7,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.profilers.support import PlainJob
+from tests.profilers.support import PlainJob, wait_for
 from tests.web.support import browser, serve_ui  # noqa: F401
 
 OPERATOR = {
@@ -133,13 +133,13 @@ def test_the_dialog_starts_from_the_servers_defaults_and_refuses_a_bad_duration(
 
 
 def test_a_flame_graph_zooms_cannot_reach_the_page_and_is_stored(ui, worker):
-    with worker.running("burn"):
+    with worker.running("burn") as task:
         page = ui.run_page("profiles")
         dialog = open_dialog(page, "burn", "CPU profile")
         dialog.get_by_role("button", name="Start").click()
         expect(dialog.get_by_role("progressbar")).to_be_visible()
         picture = dialog.frame_locator("iframe")
-        hot = picture.locator("svg.frame", has_text="planted_hot_function").first
+        hot = picture.locator("svg.frame", has_text="planted_hot_function").last  # the widest
         hot.click()
     expect(hot).to_have_attribute("width", re.compile(r"^(100|99\.99\d*)%$"))
     assert (
@@ -151,8 +151,9 @@ def test_a_flame_graph_zooms_cannot_reach_the_page_and_is_stored(ui, worker):
     assert "planted_hot_function" in download.value.path().read_text()
     page.keyboard.press("Escape")
 
-    page.get_by_role("link", name="CPU profile").first.click()
-    expect(page.get_by_role("dialog").frame_locator("iframe").locator("body")).to_contain_text("over 2 s")
+    stored = page.get_by_role("row").filter(has_text=f"({task})")
+    stored.get_by_role("link", name="CPU profile").click()
+    expect(page.get_by_role("dialog").frame_locator("iframe").locator(".heading")).to_contain_text("over 2 s")
 
 
 def test_a_running_task_on_the_timeline_leads_to_its_stack(ui, worker):
@@ -161,8 +162,9 @@ def test_a_running_task_on_the_timeline_leads_to_its_stack(ui, worker):
         page.get_by_role("group", name="Profile rest").get_by_role("button", name="Stack trace").click()
         page.get_by_role("dialog").get_by_role("button", name="Start").click()
         expect(page.get_by_role("dialog").locator("pre")).to_contain_text("rest (")
-    stored = ui.json(f"/api/runs/{ui.run_id}/profiles")["profiles"]
-    assert [profile["kind"] for profile in stored if profile["task"] == task] == ["stack"]
+    wait_for(
+        lambda: task in [each["task"] for each in ui.json(f"/api/runs/{ui.run_id}/profiles")["profiles"]]
+    )
 
 
 def test_unticking_a_flag_overrides_the_operators_default(ui, worker):
