@@ -204,6 +204,7 @@ def test_workers_that_start_on_one_host_share_its_cores(hosts, expected_s):
     predictor = recording.predictor()
     assert makespan_s(predictor) == about(4)
     assert makespan_s(predictor, nodes=4) == about(expected_s)
+    assert {point.cpus: point.makespan_s for point in predictor.curve().points}[4] == about(2 + 1)
 
 
 def test_workers_that_were_started_early_are_early_only_on_their_node():
@@ -217,6 +218,18 @@ def test_workers_that_were_started_early_are_early_only_on_their_node():
     recording.task("work1", 0, 2, 2.5, decided=0, node="n0", worker="cold")
     predictor = recording.predictor()
     assert (makespan_s(predictor), makespan_s(predictor, nodes=1)) == (2.5, 1)
+
+
+def test_a_function_whose_workers_are_never_reused_pays_for_one_each_time():
+    recording = Recording()
+    for number in range(4):
+        began = number * 3
+        recording.records.append(
+            Process(f"work{number}", "worker", started_ns=ns(began), ready_ns=ns(began + 2))
+        )
+        recording.task(f"work{number}", 0, began + 2, began + 3, decided=began + 0.001)
+    predictor = recording.predictor(engines={"ray": ""})
+    assert (makespan_s(predictor), makespan_s(predictor, cpus=2)) == (about(12), about(6))
 
 
 def test_gpus_bound_a_run_and_grow_with_nodes():

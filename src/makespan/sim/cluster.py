@@ -71,11 +71,13 @@ class Cluster:
         return replace(self, nodes=tuple(each.with_cpus(cpus or each.cpus) for each in machines))
 
     def with_total_cpus(self, total: float) -> "Cluster":
-        """Whole nodes, and a smaller one for the rest."""
+        """Whole nodes, and a smaller one for the rest. A host that they share gains cores in proportion."""
         if not self.recorded and len(self.nodes) == 1:
             return self.resized(1, total)
         machines = []
+        growth = max(total / self.total_cpus, 1) if self.shares_one_host else 1
         for machine in self._endless():
+            machine = replace(machine, cores=machine.cores and math.ceil(machine.cores * growth))
             machines.append(machine.with_cpus(min(machine.cpus, total)))
             if (total := total - machine.cpus) <= 0:
                 break

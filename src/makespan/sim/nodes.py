@@ -55,7 +55,7 @@ class Host:
 
 
 class Node:
-    """A task needs room and then a worker. It takes the first that is free; an actor needs a new one."""
+    """A task needs room and then a worker. It takes the first that is free, unless it needs a new one."""
 
     def __init__(
         self, number: int, machine: Machine, host: Host, costs: Costs, begin: Callable[[int, int], None]
@@ -71,12 +71,12 @@ class Node:
         # Equal requests are one object, so a queue's head speaks for all of it.
         self._for_room: dict[int, tuple[Resources, deque[int]]] = {}
         self._for_workers: deque[int] = deque()
-        self._actors: set[int] = set()
+        self._need_new_workers: set[int] = set()
         self._idle_workers = self._starting_workers = self._started_workers = 0
 
-    def admit(self, task: int, request: Resources, *, is_actor: bool) -> None:
-        if is_actor:
-            self._actors.add(task)
+    def admit(self, task: int, request: Resources, *, needs_new_worker: bool) -> None:
+        if needs_new_worker:
+            self._need_new_workers.add(task)
         self._for_room.setdefault(id(request), (request, deque()))[1].append(task)
         self._serve(0)
 
@@ -98,7 +98,7 @@ class Node:
         for key, (request, tasks) in list(self._for_room.items()):
             while tasks and self.has_room(request):
                 self.take(request)
-                if (task := tasks.popleft()) in self._actors:
+                if (task := tasks.popleft()) in self._need_new_workers:
                     self._start_worker(functools.partial(self._begin, task, 0))
                 else:
                     self._for_workers.append(task)

@@ -243,7 +243,7 @@ class Simulation:
 
     def _arrive(self, index: int) -> None:
         task = self._tasks[index]
-        self._node_list[self.node[index]].admit(index, task.resources, is_actor=task.actor is not None)
+        self._node_list[self.node[index]].admit(index, task.resources, needs_new_worker=task.uses_up_worker)
 
     def _begin(self, index: int, delay_ns: int) -> None:
         task = self._tasks[index]
@@ -272,7 +272,7 @@ class Simulation:
         self._publish(index)
         self._clock.after(self._costs.notify_ns, self._notified, index)
         if task.actor is None:
-            self._node_list[self.node[index]].give_back(task.resources, worker=True)
+            self._node_list[self.node[index]].give_back(task.resources, worker=not task.uses_up_worker)
             return
         actor = self._actors[task.actor]
         if task.kind == "actor_call":

@@ -71,6 +71,8 @@ class Task(msgspec.Struct, gc=False):
     script: Script | None = None
     # How long before the end of its burst it was submitted.
     burst_lead_ns: int = 0
+    # It needs a new worker, which ends with it.
+    uses_up_worker: bool = False
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,15 @@ FROM spans s LEFT JOIN (
     FROM (SELECT DISTINCT span, unnest(awaited) AS task FROM spans) JOIN tasks t USING (task) GROUP BY span
 ) w USING (span) WHERE s.kind IN ('get', 'wait') ORDER BY s.finish_ns, s.span
 """
+# Ray ends a worker after a GPU task, or under `max_calls=1`. That shows where none was ever used again.
+_SINGLE_USE = """
+SELECT function FROM (
+    SELECT *, received_ns = max(received_ns) OVER (PARTITION BY process) AS was_last,
+        decided_ns > min(end_ns) OVER (PARTITION BY function, node) AS came_later
+    FROM tasks WHERE received_ns IS NOT NULL
+) WHERE kind = 'task' GROUP BY function
+HAVING bool_and(was_last) AND (min(gpus) > 0 OR count_if(came_later) >= 2)
+"""
 _ACTORS = """
 SELECT actor, greatest(1, any_value(max_concurrency), max(running))::BIGINT,
     coalesce(any_value(ended_ns) < (SELECT max(finish_ns) FROM tasks), false)
@@ -140,6 +151,10 @@ def load_workload(run: Run, can_provide: Callable[[str], bool]) -> Workload:
         tasks.append(Task(*fields, requests[request]))  # type: ignore[call-arg]
     for index, deps in _rows(run, _DEPS):
         tasks[index].deps = tuple(deps)
+    is_ray = "ray" in run.manifest.engines
+    single_use = {function for (function,) in _rows(run, _SINGLE_USE)} if is_ray else set()
+    for task in tasks:
+        task.uses_up_worker = task.actor is not None or task.function in single_use
     resources_known = any(requests.values()) or run.manifest.imported_from is None
     if not resources_known:
         one_cpu = {"CPU": 1.0}
