@@ -105,13 +105,14 @@ def test_the_operators_policy_chooses(tmp_path, clients):
 
 
 def test_with_it_off_a_silent_stranger_is_closed_but_a_silent_job_is_not(tmp_path, clients):
-    config = "limits = { hello_timeout_s = 2.5, unreachable_after_s = 2 }"
+    config = "limits = { hello_timeout_s = 4, unreachable_after_s = 2 }"
     with Server(tmp_path, "--no-classic", config=config) as server:
         holding_the_gil = clients.job(server.endpoint)
+        # Its decisions are more than its socket takes, so the service can send nothing either.
+        holding_the_gil.send(node("n", 100), *(task(f"{number:020000}") for number in range(100)))
         silent = clients.raw(server.endpoint)
         client = clients.raw(server.endpoint)
         client.sendall(classic.encode(classic.AddNode(1, {})))
         assert read_until_closed(client) == NO
-        assert b"no whole message came within 2.5 s" in read_until_closed(silent)
-        holding_the_gil.send(node("n"), task("t"))
-        assert holding_the_gil.placed(1) == {"t": "n"}
+        assert b"no whole message came within 4 s" in read_until_closed(silent)
+        assert server.cluster(clients.cluster).jobs[0].running == len(holding_the_gil.placed(100)) == 100

@@ -11,6 +11,7 @@ from makespan.protocol import classic, native
 from makespan.protocol.amounts import check_events
 from makespan.protocol.framing import FrameParser, ProtocolError
 from makespan.server.limits import MAX_ANONYMOUS_FRAME_BYTES
+from makespan.server.reachability import is_unreachable
 
 if TYPE_CHECKING:
     import ssl
@@ -53,6 +54,12 @@ class Connection(asyncio.Protocol):
     def held_bytes(self) -> int:
         unread_bytes = self._transport.get_write_buffer_size() if self._transport else 0
         return self._parser.buffered_bytes + unread_bytes + (self._classic.held_bytes if self._classic else 0)
+
+    def close_if_unreachable(self) -> None:
+        timeout_s = self._service.limits.unreachable_after_s
+        connection = self._transport.get_extra_info("socket") if self._transport else None
+        if connection is not None and is_unreachable(connection, timeout_s):
+            self.close(f"its host has not answered for {timeout_s} s")
 
     def open(self, accepted: socket.socket, tls: "ssl.SSLContext | None") -> None:
         async def shake_hands() -> None:

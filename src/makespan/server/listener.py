@@ -7,12 +7,15 @@ from typing import TYPE_CHECKING
 
 from makespan.protocol import native
 from makespan.server.connection import Connection
+from makespan.server.reachability import probe_when_idle
 from makespan.server.service import Service
 
 if TYPE_CHECKING:
     import ssl
 
 _SWEEP_S = 1.0
+# Each check of a peer is a system call, so a sweep makes only its share of them.
+_SWEEPS_PER_CHECK = 3
 _ACCEPTS_PER_TURN = 64
 _ACCEPT_RETRY_S = 0.2
 
@@ -25,6 +28,7 @@ class Listener:
         self._tls = tls
         self._loop = asyncio.get_running_loop()
         self._sockets: list[socket.socket] = []
+        self._sweeps = 0
         self._sweeper = self._loop.call_later(_SWEEP_S, self._sweep)
 
     def add(self, listening: socket.socket) -> None:
@@ -69,7 +73,8 @@ class Listener:
                     accepted.recv(1 << 16)  # closing with unread data would discard the reason
                 return
         with contextlib.suppress(OSError):
-            _detect_unreachable_peer(accepted, service.limits.unreachable_after_s)
+            accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            probe_when_idle(accepted, service.limits.unreachable_after_s)
         Connection(service, peer).open(accepted, self._tls)
 
     def _sweep(self) -> None:
@@ -80,6 +85,9 @@ class Listener:
             # A classic client may connect long before it has anything to ask.
             if stranger.held_bytes or not service.serves_classic:
                 stranger.refuse(f"no whole message came within {limits.hello_timeout_s:g} s")
+        self._sweeps += 1
+        for connection in list(service.connections)[self._sweeps % _SWEEPS_PER_CHECK :: _SWEEPS_PER_CHECK]:
+            connection.close_if_unreachable()
         excess_bytes = sum(each.held_bytes for each in service.connections) - limits.max_buffered_bytes
         if excess_bytes > 0:
             for connection in sorted(service.connections, key=lambda each: each.held_bytes, reverse=True):
@@ -87,20 +95,3 @@ class Listener:
                 connection.refuse("this connection holds the most of limits.max_buffered_bytes")
                 if excess_bytes <= 0:
                     break
-
-
-def _detect_unreachable_peer(connection: socket.socket, timeout_s: int) -> None:
-    """The peer's kernel answers these probes, even while a task holds its process's GIL for minutes."""
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    interval_s = max(1, timeout_s // 4)
-    for name, value in {
-        "TCP_NODELAY": 1,
-        "TCP_KEEPIDLE": interval_s,
-        "TCP_KEEPALIVE": interval_s,  # its name on macOS
-        "TCP_KEEPINTVL": interval_s,
-        "TCP_KEEPCNT": 3,
-        # No probes are sent while data is unacknowledged, and the kernel would resend that for 15 minutes.
-        "TCP_USER_TIMEOUT": timeout_s * 1000,
-    }.items():
-        if hasattr(socket, name):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

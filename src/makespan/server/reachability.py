@@ -1,0 +1,36 @@
+"""Tells a client whose host is gone from one that is only busy.
+
+The peer's kernel answers for it, even while a task holds its process's GIL for minutes.
+"""
+
+import socket
+import struct
+import sys
+
+# Of Linux's tcp_info: retransmissions and probes that are unanswered, and ms since the last acknowledgement.
+_TCP_INFO = struct.Struct("=2xBB52xI")
+_KEEPALIVE_PROBES = 3
+
+
+def probe_when_idle(connection: socket.socket, timeout_s: int) -> None:
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    interval_s = max(1, timeout_s // (_KEEPALIVE_PROBES + 1))
+    idle_option = "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE"
+    connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, idle_option), interval_s)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval_s)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _KEEPALIVE_PROBES)
+
+
+def is_unreachable(connection: socket.socket, timeout_s: int) -> bool:
+    """Keepalive stops while data is unacknowledged, and the kernel would resend that for 15 minutes.
+
+    TCP_USER_TIMEOUT would end that too, but also ends a live client that has stopped reading for a while.
+    """
+    if sys.platform != "linux":
+        return False
+    try:
+        info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    except OSError:
+        return False
+    retransmissions, probes, unacknowledged_ms = _TCP_INFO.unpack(info)
+    return bool(retransmissions + probes > 1 and unacknowledged_ms > timeout_s * 1000)
