@@ -1,5 +1,6 @@
 """One seed picks a whole scenario: break things, heal them, then require progress."""
 
+import itertools
 import random
 
 import pytest
@@ -17,90 +18,169 @@ NODES = {"a": {"CPU": 2}, "b": {"CPU": 4, "GPU": 2}, "c": {"CPU": 2}}
 REQUESTS = [{"CPU": 1}] * 6 + [{"CPU": 2}, {"CPU": 0.5, "GPU": 0.6}, {}, {"CPU": 99}]
 
 
-def simulate(seed):
-    chance = random.Random(seed)
-    config = SchedulerConfig(queues={"q0": QueueConfig(cap={"CPU": 3}), "q1": QueueConfig(weight=2)})
-    core = Scheduler(load_policy(chance.choice(list(BUILT_IN))), config=config)
-    requests = REQUESTS[: chance.choice([1, 7, 10])]
-    # Resumed and re-reported tasks may overbook, so half of the seeds do without them.
-    may_overbook = seed % 2
-    held, released, log, now = [{}, {}], [{}, {}], [], 0
+class Simulation:
+    """Two jobs, each a driver and a worker. It sends no usage reports, so the backstop hides no hang."""
 
-    def connect(job):
+    def __init__(self, seed):
+        self.chance = chance = random.Random(seed)
+        config = SchedulerConfig(queues={"q0": QueueConfig(cap={"CPU": 3}), "q1": QueueConfig(weight=2)})
+        self.core = Scheduler(load_policy(chance.choice(list(BUILT_IN))), config=config)
+        self.requests = REQUESTS[: chance.choice([1, 7, 10])]
+        # Resumed and re-reported tasks may overbook, so some seeds do without them.
+        self.may_overbook = seed % 4
+        self.now, self.log, self.ids = 0, [], map(str, itertools.count())
+        self.unfinished, self.owners, self.released = {}, {}, {}
+        # Tasks that will block on a child when they run, and the child of each that has.
+        self.parents, self.children = set(), {}
+
+    def tell(self, client, *events):
+        repeated = [event for event in events for _ in range(self.chance.choice([1, 1, 1, 2]))]
+        self.core.apply(client, repeated, self.now)
+
+    def connect(self, client):
+        job = client % 2
         info = ClientInfo(
             job=f"j{job}", cluster="c", queue=f"q{job}", takes_unready_tasks=True, takes_loans=True
         )
-        core.connect(job, info, now)
-        tell(job, *[e.NodeUp(*node) for node in NODES.items()], *held[job].values())
-        tell(job, *[e.TaskStarted(*pair) for pair in released[job].items()])
+        self.core.connect(client, info, self.now)
+        self.tell(client, *[e.NodeUp(*node) for node in NODES.items()])
+        for task, submitted in self.unfinished.items():
+            if self.owners[task] == client:
+                self.tell(client, submitted)
+                if task in self.released:
+                    self.tell(client, e.TaskStarted(task, self.released[task]))
+        self.tell(client, *[e.TaskBlocked(task) for task in self.children if self.worker(task) == client])
 
-    def tell(job, *events):
-        core.apply(job, [event for event in events for _ in range(chance.choice([1, 1, 1, 2]))], now)
+    def worker(self, task):
+        return self.owners[task] % 2 + 2
 
-    def finish(job):
-        runnable = [
-            task for task in released[job] if not any(dep in held[job] for dep in held[job][task].deps)
-        ]
-        for task in runnable[: chance.randint(1, 4)]:
-            function = held[job].pop(task).function
-            del released[job][task]
-            run_ns = 10**6 if function == "short" else chance.randrange(SECOND)
-            tell(job, e.TaskFinished(task), e.TaskMeasured(task, function, task, run_ns), e.TaskResumed(task))
+    def submit(self, client, function, resources, deps=(), blocks=False, **options):
+        task = next(self.ids)
+        self.unfinished[task] = e.TaskSubmitted(task, function, resources, deps, task, **options)
+        self.owners[task] = client
+        if blocks:
+            self.parents.add(task)
+        self.tell(client, self.unfinished[task])
+        return task
 
-    def decide():
-        for job, decisions in core.decide(now).items():
-            log.extend(decisions)
+    def submit_one(self, job):
+        chance, ours = self.chance, [task for task in self.unfinished if self.owners[task] == job]
+        self.submit(
+            job,
+            chance.choice(["short"] * 5 + ["long"]),
+            chance.choice(self.requests),
+            tuple(ours[-chance.randint(1, 2) :]) if chance.random() < 0.4 else (),
+            kind=chance.choice(["task"] * 20 + ["actor", "generator", "group"]),
+            priority=chance.choice([None, None, 2]),
+        )
+
+    def submit_chains(self, job):
+        """Enough to fill the cluster, each with a link that blocks."""
+        length = self.chance.choice([2, 12])
+        for _ in range(8):
+            deps = ()
+            for link in range(length):
+                deps = (self.submit(job, "short", {"CPU": 1}, deps, blocks=link == length * 3 // 4 - 1),)
+
+    def start_unasked(self, client, only_unready):
+        for task, submitted in self.unfinished.items():
+            is_chosen = self.waits_for_inputs(task) or not only_unready
+            if is_chosen and self.owners[submitted.task] == client and task not in self.released:
+                self.released[task] = None
+                self.tell(client, e.TaskStarted(task))
+
+    def waits_for_inputs(self, task):
+        return any(dep in self.unfinished for dep in self.unfinished[task].deps)
+
+    def run_some(self):
+        """The engine runs a released task only once its inputs are done."""
+        runnable = (
+            task
+            for task in self.released
+            if not self.waits_for_inputs(task) and self.children.get(task) not in self.unfinished
+        )
+        for task in list(itertools.islice(runnable, self.chance.randint(1, 8))):
+            worker = self.worker(task)
+            if task in self.parents and task not in self.children:
+                self.children[task] = self.submit(worker, "child", {"CPU": 1}, parent=task)
+                self.tell(worker, e.TaskBlocked(task))
+                continue
+            function = self.unfinished.pop(task).function
+            del self.released[task]
+            self.children.pop(task, None)
+            run_ns = 10**6 if function == "short" else self.chance.randrange(SECOND)
+            self.tell(self.owners[task], e.TaskFinished(task))
+            self.tell(worker, e.TaskMeasured(task, function, task, run_ns), e.TaskResumed(task))
+
+    def decide(self):
+        for decisions in self.core.decide(self.now).values():
+            self.log += decisions
             for decision in decisions:
                 if isinstance(decision, Placed):
-                    assert decision.task in held[job] and decision.task not in released[job]
-                    released[job][decision.task] = decision.node
-        core.check_invariants()
-        if not may_overbook:
-            for node in core._clusters["c"].nodes.by_id.values():
+                    assert decision.task in self.unfinished and decision.task not in self.released
+                    self.released[decision.task] = decision.node
+        self.core.check_invariants()
+        if not self.may_overbook:
+            for node in self.core._clusters["c"].nodes.by_id.values():
                 assert min([*node.room.values(), *node.devices]) >= 0
 
-    connect(0)
-    connect(1)
-    for step in range(400):
-        now += chance.choice([10**5, 10**6, 10**7])
+    def disturb(self):
+        chance = self.chance
         job, roll = chance.randrange(2), chance.random()
-        if roll < 0.5:
-            deps = tuple(list(held[job])[-chance.randint(1, 2) :]) if chance.random() < 0.4 else ()
-            kind = chance.choice(["task"] * 20 + ["actor", "generator", "group"])
-            function, priority = chance.choice(["short"] * 5 + ["long"]), chance.choice([None, None, 2])
-            submitted = e.TaskSubmitted(
-                str(step), function, chance.choice(requests), deps, str(step), kind, priority
-            )
-            held[job][submitted.task] = submitted
-            tell(job, submitted)
-        elif roll < 0.9:
-            finish(job)
-        elif roll < 0.93:
+        if roll < 0.45:
+            self.submit_one(job)
+        elif roll < 0.88:
+            self.run_some()
+        elif roll < 0.91:
             node = chance.choice(list(NODES))
-            tell(job, chance.choice([e.NodeDown(node), e.NodeUp(node, NODES[node])]))
+            self.tell(job, chance.choice([e.NodeDown(node), e.NodeUp(node, NODES[node])]))
+        elif roll < 0.93:
+            self.core.status()
+            assert all(answer.text for answer in self.core.why("short", self.now))
+        elif not self.may_overbook:
+            return
+        elif roll < 0.94:
+            self.submit_chains(job)
         elif roll < 0.95:
-            core.status()
-            assert all(answer.text for answer in core.why("short", now))
-        elif may_overbook and roll < 0.96:
-            connect(job)
-        elif may_overbook and released[job]:
-            tell(job, chance.choice([e.TaskBlocked, e.TaskResumed])(chance.choice(list(released[job]))))
-        decide()
-    tell(0, *[e.NodeUp(*node) for node in NODES.items()])
-    for _ in range(400):
-        if any(held):
-            now += 10**7
-            finish(0)
-            finish(1)
-            decide()
-    assert held == [{}, {}]
-    core.disconnect(0, now)
-    core.disconnect(1, now)
-    assert core.status().clusters == []
-    return log
+            self.start_unasked(job, only_unready=chance.random() < 0.5)
+        elif roll < 0.97:
+            self.connect(chance.randrange(4))
+        elif others := [task for task in self.released if task not in self.children]:
+            task = chance.choice(others)
+            self.tell(self.worker(task), chance.choice([e.TaskBlocked, e.TaskResumed])(task))
+
+    def settle(self, reconnects=False):
+        self.tell(0, *[e.NodeUp(*node) for node in NODES.items()])
+        for _ in range(1000):
+            if not self.unfinished:
+                return
+            self.now += 10**7
+            self.run_some()
+            if reconnects and len(self.children) >= 8:
+                self.connect(1)
+            self.decide()
+        raise AssertionError(f"hung: {self.core.why(next(iter(self.unfinished)), self.now)}")
 
 
-@pytest.mark.parametrize("seed", range(16))
+def simulate(seed):
+    simulation = Simulation(seed)
+    for client in range(4):
+        simulation.connect(client)
+    for _ in range(250):
+        simulation.now += simulation.chance.choice([10**5, 10**6, 10**7])
+        simulation.disturb()
+        simulation.decide()
+    simulation.settle()
+    if simulation.may_overbook:  # only a quiet cluster sends followers
+        simulation.submit_chains(1)
+        simulation.settle(reconnects=seed % 2)
+    for client in range(4):
+        simulation.core.disconnect(client, simulation.now)
+    assert simulation.core.status().clusters == []
+    return simulation.log
+
+
+@pytest.mark.parametrize("seed", range(24))
 def test_every_task_finishes_after_healing(seed):
     assert simulate(seed)
 

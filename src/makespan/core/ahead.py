@@ -137,7 +137,7 @@ class Ahead:
             followers = stream.followers
             while followers:
                 task = followers[0]
-                if task.state == WAITING and self._follows(task, stream) and (depth := self.depth(task)):
+                if self._follows(task, stream) and (depth := self.depth(task)):
                     if stream.stalled or len(stream.tasks) >= depth * stream.slots:
                         break
                     self._send(task, stream, _FOLLOWS_INPUT)
@@ -146,9 +146,9 @@ class Ahead:
 
     @staticmethod
     def _follows(task: Task, stream: Stream) -> bool:
-        return task.line is stream.line and any(
-            dep.stream is stream and len(dep.dependents or ()) == 1 for dep in task.deps
-        )
+        if task.state != WAITING or task.blocked or task.line is not stream.line:
+            return False
+        return any(dep.stream is stream and len(dep.dependents or ()) == 1 for dep in task.deps)
 
     def _send(self, task: Task, stream: Stream, reason: str) -> None:
         ledger = self._ledger

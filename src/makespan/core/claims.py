@@ -82,7 +82,7 @@ class Claims:
             kept = claimant.shape.amounts
             if any(
                 queue.used.get(name, 0) + amount + kept.get(name, 0) > cap for name, amount, cap in limits
-            ):
+            ) and not self._has_waited_out(line, claimant):
                 return True
         if all(queue.used.get(name, 0) + amount <= cap for name, amount, cap in limits):
             if shape.lasting:
@@ -159,12 +159,9 @@ class Claims:
         if all(spare[name] >= amount for name, amount in contested):
             return True
         now_ns = self._ledger.now_ns
-        if start_ns == math.inf or start_ns < now_ns:
-            # What runs there may be waiting, unknown to us, for the very task that we hold back.
-            due_ns = line.served_ns + _RESERVATION_PATIENCES * self.patience_ns
-            if now_ns < due_ns:
-                line.member.job.cluster.wake_at(due_ns)
-            return now_ns >= due_ns
+        if start_ns == math.inf or start_ns <= now_ns:
+            return self._has_waited_out(line, holder)
+        line.member.job.cluster.wake_at(int(start_ns))
         longest_ns = self._forecast.call_ns(task) or task.habit.longest_ns
         is_known = longest_ns and task.client.job.trusts_estimates and not line.shape.lasting
         return bool(is_known) and now_ns + longest_ns * 5 // 4 <= start_ns
@@ -172,19 +169,29 @@ class Claims:
     def leaves_pooled_room(self, line: Line) -> bool:
         """Where the engine places either side, no reserved node can keep them apart."""
         cluster = line.member.job.cluster
-        due_ns = line.served_ns + _RESERVATION_PATIENCES * self.patience_ns
-        if self._ledger.now_ns >= due_ns:
-            return True
         for holder in cluster.reserving:
             if holder is line:
                 break  # of two that keep room, the earlier wins
             if (line.shape.engine_places or holder.shape.engine_places) and self.binds(holder, line):
                 kept = holder.shape.amounts
-                for name, amount in line.shape.need:
-                    if name in kept and cluster.pooled_room(name) < amount + kept[name]:
-                        cluster.wake_at(due_ns)
-                        return False
+                if any(
+                    name in kept and cluster.pooled_room(name) < amount + kept[name]
+                    for name, amount in line.shape.need
+                ) and not self._has_waited_out(line, holder):
+                    return False
         return True
+
+    def _has_waited_out(self, line: Line, holder: Line) -> bool:
+        """What `holder` waits for may itself be waiting, unknown to us, for the work that we hold back."""
+        cluster, now_ns = line.member.job.cluster, self._ledger.now_ns
+        standstill_ns = max(line.served_ns, cluster.finished_ns) + self.patience_ns
+        if now_ns >= standstill_ns:
+            cluster.lapsed.setdefault(holder, now_ns)
+        due_ns = min(standstill_ns, line.served_ns + _RESERVATION_PATIENCES * self.patience_ns)
+        if now_ns >= due_ns or holder in cluster.lapsed:
+            return True
+        cluster.wake_at(due_ns)
+        return False
 
     def _outlook(self, node: Node, shape: Shape) -> tuple[float, dict[str, int]] | None:
         """When the shape will fit, and what will be spare then. None if finishing tasks is not enough."""
@@ -212,6 +219,11 @@ class Claims:
             for index in task.devices:
                 devices[index] += min(task.line.shape.gpus, UNIT)
         return start_ns, spare
+
+
+def end_lapses(cluster: Cluster, finished: Task) -> None:
+    """Room is kept again once a task of the standstill has finished."""
+    cluster.lapsed = {line: at_ns for line, at_ns in cluster.lapsed.items() if at_ns <= finished.since_ns}
 
 
 def _pooled_outlook(cluster: Cluster, name: str) -> int:

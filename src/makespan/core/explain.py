@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from makespan.core.amounts import UNIT
 from makespan.core.nodes import Node, Shape
-from makespan.core.state import DONE, PASSED, READY, RUNNING, WAITING, Job, Task
+from makespan.core.state import DONE, EARLY, PASSED, READY, RUNNING, WAITING, Job, Task
 from makespan.model.reasons import WAIT_REASONS, Wait
 from makespan.model.status import Explanation
 
@@ -37,7 +37,7 @@ def _running(job: Job) -> list[int]:
 
 def explain(task: Task, now_ns: int) -> Explanation:
     state: Literal["waiting", "ready", "running", "blocked"]
-    if task.state == WAITING:
+    if task.state in (WAITING, EARLY):
         state, cause = "waiting", _inputs(task)
     elif task.state == READY:
         state, cause = "ready", _why_not_placed(task)

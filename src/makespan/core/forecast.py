@@ -6,7 +6,7 @@ from collections import deque
 from makespan.core.amounts import UNIT
 from makespan.core.ledger import Ledger
 from makespan.core.nodes import Shape
-from makespan.core.state import MS, READY, SECOND, Cluster, Habit, Job, Task
+from makespan.core.state import EARLY, MS, READY, SECOND, WAITING, Cluster, Habit, Job, Task
 from makespan.model.events import TaskMeasured
 from makespan.predict import Estimator
 
@@ -173,7 +173,8 @@ class Forecast:
         self._steps -= 1 + len(task.deps)
         for dep in task.deps:
             rank_ns = dep.estimate_ns + task.rank_ns
-            if dep.state <= READY and (rank_ns > dep.rank_ns or task.priority > dep.priority):
+            is_raised = rank_ns > dep.rank_ns or task.priority > dep.priority
+            if is_raised and dep.state in (WAITING, READY, EARLY):
                 dep.rank_ns, dep.priority = max(rank_ns, dep.rank_ns), max(task.priority, dep.priority)
                 if dep.state == READY:
                     self._ledger.sort_in(dep)

@@ -9,12 +9,13 @@ from typing import Any
 from makespan.core import foreign
 from makespan.core.ahead import Ahead
 from makespan.core.amounts import MAX_AMOUNT, to_units
+from makespan.core.claims import end_lapses
 from makespan.core.forecast import Forecast, with_learned_memory
 from makespan.core.ledger import Ledger
-from makespan.core.nodes import Request, Shape
+from makespan.core.nodes import Node, Request, Shape
 from makespan.core.state import (
     DONE,
-    PASSED,
+    EARLY,
     READY,
     RUNNING,
     WAITING,
@@ -83,12 +84,17 @@ class Intake:
         cluster = client.job.cluster
         if (node := cluster.nodes.by_id.get(event.node)) is None:
             return
-        for task in list(node.tasks):
+        tasks = list(node.tasks)
+        for task in tasks:
             self._ledger.start(task, None)
         if node.reserved is not None:
             self._ledger.end_claims(node.reserved)
         foreign.set_foreign(cluster, node, {})
+        foreign.set_absent(cluster, node, {})
         cluster.nodes.remove(node)
+        for task in tasks:
+            if task.state == RUNNING and _fits_no_node(task):
+                self._ledger.pass_on(task)
         cluster.had_nodes_ns = self._ledger.now_ns
 
     def _node_usage(self, client: Client, event: events.NodeUsage) -> None:
@@ -157,7 +163,7 @@ class Intake:
             task.client.live -= 1
             client.live += 1
             task.client = client
-            if task.state in (RUNNING, PASSED):
+            if task.state > READY:
                 self._ledger.withdraw(task)
                 if not task.missing:
                     self._ledger.make_ready(task)
@@ -185,13 +191,18 @@ class Intake:
         node = None if event.node is None else client.job.cluster.nodes.by_id.get(event.node)
         if task.state == RUNNING and (node is task.node or event.node is None):
             return
-        nodes = client.job.cluster.nodes
-        if node is None and nodes.by_id and not nodes.is_feasible(task.line.shape):
-            self._ledger.pass_on(task)
+        if task.state == EARLY and event.node is None:
             return
         if node is not None and node is client.loan and task.state <= READY:
             client.lent_task = task
-        self._ledger.start(task, node, short=self._ahead.depth(task) > 0)
+        self._charge(task, node)
+
+    def _charge(self, task: Task, node: Node | None) -> None:
+        """For a task that the engine has, once it can run."""
+        if node is None and not task.missing and _fits_no_node(task):
+            self._ledger.pass_on(task)
+        else:
+            self._ledger.start(task, node, short=self._ahead.depth(task) > 0)
 
     def _blocked(self, client: Client, event: events.TaskBlocked) -> None:
         if (task := client.job.tasks.get(event.task)) is not None:
@@ -232,8 +243,27 @@ class Intake:
         if (task := client.job.tasks.get(event.task)) is not None:
             self.remove(task)
 
+    def remove_tasks_of(self, client: Client) -> None:
+        job = client.job
+        # Dependents first, so that none becomes ready on its way out.
+        for task in [task for task in reversed(job.tasks.values()) if task.client is client]:
+            if task.blocked:  # its worker will not say so again if only the owner reconnects
+                _remember(job.blocked_early, task.id, None, _MAX_BLOCKED_EARLY)
+            self.remove(task)
+
     def remove(self, task: Task) -> None:
         ledger, job = self._ledger, task.client.job
+        cluster, dependents = job.cluster, task.dependents or ()
+        if task.state == RUNNING and task.line.shape.need:
+            cluster.finished_ns = ledger.now_ns
+            cluster.finishes += 1
+            if cluster.lapsed:
+                end_lapses(cluster, task)
+        # First, so that a follower inherits the slot.
+        for dependent in dependents:
+            dependent.missing -= 1
+            if dependent.stream is not None:
+                dependent.stream.unready -= 1
         ledger.withdraw(task)
         if task.blocked:
             ledger.set_blocked(task, False)
@@ -243,14 +273,14 @@ class Intake:
         self.live_tasks -= 1
         job.finished += 1
         ledger.counters.finished += 1
-        dependents = task.dependents
         task.state, task.deps, task.dependents, task.rank_ns = DONE, (), None, 0
-        for dependent in dependents or ():
-            dependent.missing -= 1
+        for dependent in dependents:
             if not dependent.missing:
                 dependent.deps = ()
                 if dependent.state == WAITING:
                     ledger.make_ready(dependent)
+                elif dependent.state == EARLY:
+                    self._charge(dependent, cluster.nodes.by_id.get(dependent.bound_for or ""))
 
     def _dropped(self, client: Client, event: events.ResultDropped) -> None:
         client.job.results.pop(event.task, None)
@@ -266,6 +296,11 @@ class Intake:
             since_ns = task.since_ns
             self._ledger.start(task, node)
             task.since_ns = since_ns
+
+
+def _fits_no_node(task: Task) -> bool:
+    nodes = task.client.job.cluster.nodes
+    return bool(nodes.by_id) and not nodes.is_feasible(task.line.shape)
 
 
 def _shape(cluster: Cluster, event: events.TaskSubmitted) -> Shape:

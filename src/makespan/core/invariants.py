@@ -4,13 +4,13 @@ from collections import Counter
 
 from makespan.core.amounts import UNIT, Units, add
 from makespan.core.nodes import Node
-from makespan.core.state import DONE, PASSED, READY, RUNNING, WAITING, Cluster, Line, Task
+from makespan.core.state import DONE, EARLY, PASSED, READY, RUNNING, WAITING, Cluster, Line, Task
 
 
 def check(clusters: list[Cluster], live_tasks: int, released: int) -> None:
     tasks = [task for cluster in clusters for job in cluster.jobs.values() for task in job.tasks.values()]
     _same("unfinished tasks", live_tasks, len(tasks))
-    _same("released tasks", released, sum(task.state in (RUNNING, PASSED) for task in tasks))
+    _same("released tasks", released, sum(task.state in (RUNNING, PASSED, EARLY) for task in tasks))
     for cluster in clusters:
         _check_cluster(cluster)
 
@@ -29,6 +29,8 @@ def _check_cluster(cluster: Cluster) -> None:
             _same(f"inputs of {task.id}", task.missing, sum(dep.state != DONE for dep in task.deps))
             if task.state <= READY:
                 _same(f"whether {task.id} waits for inputs", task.state == WAITING, task.missing > 0)
+            elif task.state != PASSED and task.stream is None:
+                _same(f"whether {task.id} is early", task.state == EARLY, task.missing > 0)
             if task.node is not None:
                 _same(f"the node of {task.id}", cluster.nodes.by_id.get(task.node.id), task.node)
                 _same(f"whether its node knows {task.id}", task in task.node.tasks, True)
@@ -76,7 +78,9 @@ def _check_node(node: Node) -> None:
         for index in task.devices:
             devices[index] -= min(UNIT, shape.gpus)
     for stream in dict.fromkeys(task.stream for task in node.tasks if task.stream is not None):
-        _same("whether a stream's slots are in use", 0 < stream.slots <= len(stream.tasks), True)
+        runnable = sum(not task.missing for task in stream.tasks)
+        _same("a stream's followers", stream.unready, len(stream.tasks) - runnable)
+        _same("whether a stream's slots are in use", 0 < stream.slots <= runnable, True)
         add(room, stream.line.shape.need, -stream.slots)
     _same(f"room on {node.id}", _nonzero(node.room), room)
     _same(f"GPUs of {node.id}", node.devices, devices)

@@ -5,7 +5,7 @@ import heapq
 from makespan.core.amounts import UNIT, add
 from makespan.core.guard import GuardedPolicy
 from makespan.core.nodes import Node, Shape
-from makespan.core.state import PASSED, READY, RUNNING, WAITING, Client, Line, Member, Stream, Task
+from makespan.core.state import EARLY, PASSED, READY, RUNNING, WAITING, Client, Line, Member, Stream, Task
 from makespan.model.decisions import Decision, Notice
 from makespan.model.status import Counters
 
@@ -121,8 +121,11 @@ class Ledger:
         elif state == PASSED:
             line.member.job.passed_on -= 1
             self.released -= 1
+        elif state == EARLY:
+            self.released -= 1
 
     def end_claims(self, line: Line) -> None:
+        line.member.job.cluster.lapsed.pop(line, None)
         if line.reservation is not None:
             line.reservation.reserved = None
             line.reservation = None
@@ -139,10 +142,15 @@ class Ledger:
     def start(self, task: Task, node: Node | None, *, short: bool = False, ahead: bool = False) -> None:
         """A short task joins its line's stream on the node, and unless it goes ahead brings it a slot."""
         self.withdraw(task)
+        self.released += 1
+        if task.missing and not ahead:
+            task.state, task.bound_for = EARLY, None if node is None else node.id
+            return
         line = task.line
         task.state, task.node, task.since_ns = RUNNING, node, self.now_ns
-        self.released += 1
         line.running += 1
+        if line.shape.need:
+            line.member.job.cluster.started_ns = self.now_ns
         if node is not None:
             node.tasks[task] = None
             node.given += 1
@@ -156,6 +164,7 @@ class Ledger:
                 stream.tasks[task] = None
                 task.stream = stream
                 if ahead:
+                    stream.unready += task.missing
                     return
                 stream.slots += 1
                 line.slots += 1
@@ -165,6 +174,8 @@ class Ledger:
     def set_blocked(self, task: Task, blocked: bool) -> None:
         if task.blocked == blocked:
             return
+        if task.stream is not None and task.missing:
+            self.start(task, task.node)  # a follower that runs already: its input's finish is late
         task.client.job.blocked += 1 if blocked else -1
         if task.state != RUNNING:
             task.blocked = blocked
@@ -179,9 +190,12 @@ class Ledger:
     def _leave_stream(self, task: Task, stream: Stream) -> None:
         line = stream.line
         cluster = line.member.job.cluster
+        if stream.unready:
+            self._strand_followers(task, stream)
+            stream.unready -= task.missing
         del stream.tasks[task]
         task.stream = None
-        if len(stream.tasks) < stream.slots:
+        if len(stream.tasks) - stream.unready < stream.slots:
             stream.slots -= 1
             line.slots -= 1
             self._account(task, -1)
@@ -195,6 +209,14 @@ class Ledger:
             del line.streams[stream.node]
             for streams in (cluster.streams, cluster.followed, line.hungry):
                 streams.pop(stream, None)
+
+    def _strand_followers(self, task: Task, stream: Stream) -> None:
+        """Those that still wait for a task which leaves the stream will not run soon."""
+        chain = []
+        while task.dependents and (task := task.dependents[0]).stream is stream and task.missing:
+            chain.append(task)
+        for follower in reversed(chain):
+            self.start(follower, stream.node)
 
     def _account(self, task: Task, times: int) -> None:
         """A blocked task keeps all but its CPUs on the node, and counts against no share or cap."""

@@ -47,6 +47,9 @@ class Node:
         self.peak_since_ns = 0
         self.unexplained: Units = {}
         self.unexplained_since_ns = 0
+        # The least that the engine reported free in each of the last few seconds, by when that began.
+        self.reports: list[tuple[int, Units]] = []
+        self.absent: Units = {}
 
     @property
     def total(self) -> Resources:

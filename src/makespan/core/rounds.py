@@ -7,6 +7,7 @@ from typing import Any
 
 from makespan.core import foreign
 from makespan.core.ahead import Ahead, note_served
+from makespan.core.backstop import Backstop
 from makespan.core.claims import Claims
 from makespan.core.ledger import Ledger
 from makespan.core.loans import review_loans
@@ -28,6 +29,7 @@ class Rounds:
         self._ledger = ledger
         self._claims = claims
         self._ahead = ahead
+        self._backstop = Backstop(ledger, claims, self._release)
         self._picks_left = 0
 
     def run(self, cluster: Cluster) -> None:
@@ -38,6 +40,8 @@ class Rounds:
         self._ahead.notice_overstays(cluster)
         if cluster.waiting:
             self._serve_waiting(cluster)
+        else:
+            cluster.trial = None
         if cluster.followed and not cluster.waiting:
             self._ahead.send_followers(cluster)
         if cluster.borrowers:
@@ -47,6 +51,7 @@ class Rounds:
                 reason = (task.line.reason or _RESOURCES) if task.state == READY else Wait.INPUTS.value
                 ledger.send(task.client, Deferred(task.id, reason))
         cluster.asking.clear()
+        cluster.just_reported.clear()
 
     def _serve_waiting(self, cluster: Cluster) -> None:
         now_ns = self._ledger.now_ns
@@ -68,6 +73,8 @@ class Rounds:
         for line in lines:
             if line.ready and line.hungry and line.reason != Wait.GATHERING:
                 self._ahead.refill(line, lines)
+        if cluster.just_reported or cluster.trial is not None:
+            self._backstop.run(cluster, lines)
 
     def _drain(self, line: Line) -> None:
         while line.ready and self._picks_left > 0 and self._serve(line):

@@ -73,11 +73,8 @@ class Scheduler:
         if client is None:
             return
         job, cluster = client.job, client.job.cluster
-        # Dependents first, so that none becomes ready on its way out.
-        for task in (
-            [task for task in reversed(job.tasks.values()) if task.client is client] if client.live else ()
-        ):
-            self._intake.remove(task)
+        if client.live:
+            self._intake.remove_tasks_of(client)
         del job.clients[client]
         cluster.borrowers.pop(client, None)
         self._ledger.outbox.pop(client_id, None)

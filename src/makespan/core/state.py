@@ -10,7 +10,7 @@ import heapq
 from collections import OrderedDict, deque
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 from makespan.core.amounts import UNIT, Units, dominant_share, to_resources
 from makespan.core.nodes import Node, NodeTable, Request, Shape
@@ -22,8 +22,9 @@ MS = 1_000_000
 SECOND = 1_000_000_000
 NO_INPUTS: Mapping[str, int] = MappingProxyType({})
 
-# PASSED fitted no node and went to the engine, so it is charged nothing.
-WAITING, READY, RUNNING, PASSED, DONE = range(5)
+# The engine has these two but cannot run them, so they are charged nothing: PASSED fitted no node, and
+# EARLY still waits for inputs.
+WAITING, READY, RUNNING, PASSED, EARLY, DONE = range(6)
 
 # Negated priority, the policy's key, the engine's order, the sequence, and the task.
 TaskEntry = tuple[int, Any, float, int, "Task"]
@@ -33,9 +34,10 @@ class Task:
     """Policies see this as a `TaskView`."""
 
     __slots__ = (
-        "blocked", "client", "dependents", "deps", "depth", "devices", "entry", "estimate_ns", "fingerprint",
-        "habit", "id", "input_bytes", "line", "missing", "node", "order", "overruled", "priority", "rank_ns",
-        "retained_bytes", "sequence", "since_ns", "state", "stream", "wait_reason", "waited_ns",
+        "blocked", "bound_for", "client", "dependents", "deps", "depth", "devices", "entry", "estimate_ns",
+        "fingerprint", "habit", "id", "input_bytes", "line", "missing", "node", "order", "overruled",
+        "priority", "rank_ns", "retained_bytes", "sequence", "since_ns", "state", "stream", "wait_reason",
+        "waited_ns",
     )  # fmt: skip
 
     def __init__(self, task_id: str, client: Client, habit: Habit, line: Line, sequence: int) -> None:
@@ -64,6 +66,8 @@ class Task:
         self.retained_bytes = 0
         self.entry: TaskEntry | None = None
         self.node: Node | None = None
+        # The id of the node that an early task will run on.
+        self.bound_for: str | None = None
         self.devices: tuple[int, ...] = ()
         self.stream: Stream | None = None
 
@@ -106,6 +110,8 @@ class Stream:
         self.node = node
         self.slots = 0
         self.tasks: dict[Task, None] = {}
+        # Those of them that wait for another, and so cannot use a slot.
+        self.unready = 0
         self.progress_ns = now_ns
         self.stalled = False
         # Tasks that wait only for one of ours, and may follow it here.
@@ -232,6 +238,16 @@ class Client:
         self.lent_task: Task | None = None
 
 
+class Trial(NamedTuple):
+    """The task that the backstop released last."""
+
+    task: Task
+    rooms: dict[Node, Units]
+    # The cluster's count at that time, and how many had been released since it last changed.
+    finishes: int
+    tries: int
+
+
 class Cluster:
     def __init__(self, name: str, nodes: NodeTable, now_ns: int) -> None:
         self.name = name
@@ -247,6 +263,8 @@ class Cluster:
         # How many waiting lines no round has looked at since the last event.
         self.unseen_lines = 0
         self.reserving: dict[Line, None] = {}
+        # Since when the room kept for these is open to all, because nothing was finishing.
+        self.lapsed: dict[Line, int] = {}
         # Tasks that run on a node unknown to us, and the recent peaks of that.
         self.floating: Units = {}
         self.floating_peaks: tuple[Units, Units] = ({}, {})
@@ -257,6 +275,13 @@ class Cluster:
         self.reports_usage = False
         self.foreign: Units = {}
         self.foreign_reported_ns: OrderedDict[Node, int] = OrderedDict()
+        # Booked, but steadily reported free.
+        self.absent: Units = {}
+        self.just_reported: dict[Node, None] = {}
+        self.trial: Trial | None = None
+        # Of work that needs resources.
+        self.started_ns = self.finished_ns = now_ns
+        self.finishes = 0
         # Least recent progress first.
         self.streams: OrderedDict[Stream, None] = OrderedDict()
         self.followed: dict[Stream, None] = {}

@@ -29,6 +29,7 @@ class Place(StrEnum):
     LOAN = "loan"
     OVERRULED = "overruled"
     ENGINE = "engine"
+    BACKSTOP = "backstop"
     FITS_NO_NODE = "fits-no-node"
 
 
@@ -58,6 +59,7 @@ PLACE_REASONS: dict[str, str] = {
     Place.LOAN.value: "It started at once on a slot that the service had lent to its job.",
     Place.OVERRULED.value: "The policy failed or named an impossible node, so the first with room was taken.",
     Place.ENGINE.value: "The service chose when it started, and the engine where.",
+    Place.BACKSTOP.value: "Nothing was moving, and the engine showed room that the service had booked.",
     Place.FITS_NO_NODE.value: "It fitted no node, so it went to the engine, which may add one.",
     # An adapter's own words, for tasks whose node the engine chose.
     "observe": "The run was only observed.",
