@@ -1,5 +1,7 @@
 """Reading the timeline's canvas as a user does: by colour and by pointing."""
 
+import time
+
 from playwright.sync_api import expect
 
 HOSTILE = '</script><img src=x onerror="window.hacked=1">'
@@ -16,7 +18,7 @@ _STRETCHES = """([pane, swatch]) => {
       const at = 4 * (y * width + x);
       if (x < width && data[at] === red && data[at + 1] === green && data[at + 2] === blue) length++;
       else {
-        if (length > 2) found.push({ x: box.left + x - length / 2, y: box.top + y + 0.5, length });
+        if (length > 1) found.push({ x: box.left + x - length / 2, y: box.top + y + 0.5, length });
         length = 0;
       }
     }
@@ -41,7 +43,8 @@ def bars_of(page, entry, name="Actual timeline"):
 
 
 def eventually(page, condition):
-    for _ in range(600):
+    deadline_s = time.monotonic() + 60
+    while time.monotonic() < deadline_s:
         if found := condition():
             return found
         page.wait_for_timeout(100)

@@ -10,6 +10,11 @@ HOSTILE = '</script><img src=x onerror="window.hacked=1">'
 
 
 @ray.remote
+def connect():
+    time.sleep(0.1)
+
+
+@ray.remote
 def load(shard):
     with makespan.span("download"):
         time.sleep(0.1 + 0.03 * (shard % 4))
@@ -24,7 +29,7 @@ def clean(block, shard):
     return len(block)
 
 
-@ray.remote(num_gpus=1)
+@ray.remote(num_gpus=1, max_calls=0)
 def embed(size):
     time.sleep(0.3)
     return size
@@ -60,6 +65,7 @@ def validate():
 def main():
     ray.init()
     index = Index.remote()
+    ray.get([index.add.remote(0), *(connect.remote() for _ in range(4))])
     cleaned = [clean.remote(load.remote(shard), shard) for shard in range(12)]
     added = [index.add.remote(embed.remote(size)) for size in cleaned[:8]]
     ray.get(evaluate.remote(index, *cleaned, *added))

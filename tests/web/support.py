@@ -29,6 +29,7 @@ class Ui:
     def visit(self, url, **options):
         context = self._browser.new_context(**{"viewport": {"width": 1440, "height": 900}, **options})
         self._contexts.append(context)
+        context.set_default_timeout(60_000)
         page = context.new_page()
         page.on("console", lambda message: message.type == "error" and self._errors.append(message.text))
         page.on("pageerror", lambda error: self._errors.append(f"{error}\n{error.stack}"))

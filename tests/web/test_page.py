@@ -73,7 +73,7 @@ def test_nodes_open_into_slots(ui):
 
 def test_a_click_on_a_bar_explains_its_task(ui):
     page = ui.run_page("timeline")
-    bar = bars_of(page, "clean")[3]
+    bar = bars_of(page, "clean")[0]
     page.mouse.move(bar["x"], bar["y"])
     expect(page.get_by_role("tooltip")).to_contain_text("clean")
     page.mouse.click(bar["x"], bar["y"])
@@ -144,7 +144,6 @@ def test_search_filters_and_the_critical_path_dim_the_rest(ui):
     page.get_by_role("button", name="Close", exact=True).click()
 
     page.get_by_label("Colour by").select_option("outcome")
-    eventually(page, lambda: bars_of(page, "failed"))
     page.locator(".scroller").focus()
     page.keyboard.press("/")
     page.keyboard.type("ONERROR")
@@ -152,6 +151,8 @@ def test_search_filters_and_the_critical_path_dim_the_rest(ui):
     page.keyboard.press("Enter")
     expect(page.locator("aside pre")).to_contain_text("ValueError")
     assert_stays_text(page)
+    page.locator(".scroller").press("f")
+    eventually(page, lambda: any(bar["length"] > 40 for bar in bars_of(page, "failed")))
 
 
 def test_the_potential_timeline_follows_its_controls(ui, pipeline_run):
@@ -160,7 +161,7 @@ def test_the_potential_timeline_follows_its_controls(ui, pipeline_run):
         predicted_s = json.loads(subprocess.check_output(command))["makespan_s"]
 
         def shown():
-            return float(re.match(r"[\d.]+", page.locator("output").inner_text())[0])
+            return float(re.match(r"[\d.]+", page.locator("output b").first.inner_text())[0])
 
         eventually(page, lambda: shown() == pytest.approx(predicted_s, rel=0.006))
 
@@ -191,9 +192,9 @@ def test_functions_and_actors(ui):
     expect(page.locator("aside .parts")).to_contain_text(re.compile(r"Running\s*[2-9]\.\d\d s"))
 
     page.keyboard.press("4")
-    expect(page.get_by_role("row", name="Index.add").get_by_role("cell").nth(1)).to_have_text("9")
+    expect(page.get_by_role("row", name="Index.add").get_by_role("cell").nth(1)).to_have_text("10")
     page.get_by_role("link", name="Show on the timeline").click()
-    expect(page.get_by_role("heading", name="10 tasks match")).to_be_visible()
+    expect(page.get_by_role("heading", name="11 tasks match")).to_be_visible()
 
 
 def test_dark_follows_the_system_and_the_switch(ui):
@@ -215,7 +216,7 @@ def test_the_html_report_stands_alone(ui, pipeline_run, tmp_path):
     assert_stays_text(page)
     page.get_by_role("link", name="See what could have been").click()
     assert bars_of(page, "clean", "Potential timeline")
-    bar = bars_of(page, "clean")[3]
+    bar = bars_of(page, "clean")[0]
     page.mouse.click(bar["x"], bar["y"])
     expect(page.locator("aside")).to_contain_text("Why this node")
     page.get_by_label("Search tasks").fill("onerror")

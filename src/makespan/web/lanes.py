@@ -4,33 +4,17 @@ A bar at least `WIDE_BUCKETS` wide is sent as it is. The others are summed up by
 fraction and the longest bar. So an answer's size depends on the screen and not on the run.
 """
 
-import heapq
 from typing import NamedTuple, Self
 
 import numpy as np
+
+from makespan.trace.causality import assign_slots
 
 WIDE_BUCKETS = 2
 # A rank packs, from the top: whether the bar matches a filter, its duration, and its place in the lanes.
 _MATCH_BIT = 62
 _PLACE_BITS = 31
 _PLACE_MASK = (1 << _PLACE_BITS) - 1
-
-
-def _stack(sections: list[int], begins_s: list[float], ends_s: list[float]) -> list[int]:
-    """Give each interval, taken by section and then by begin, the lowest lane that is free."""
-    lanes = []
-    current = -1
-    free: list[int] = []
-    busy: list[tuple[float, int]] = []
-    for section, begin_s, end_s in zip(sections, begins_s, ends_s, strict=True):
-        if section != current:
-            current, free, busy = section, [], []
-        while busy and busy[0][0] <= begin_s:
-            heapq.heappush(free, heapq.heappop(busy)[1])
-        lane = heapq.heappop(free) if free else len(busy)
-        heapq.heappush(busy, (end_s, lane))
-        lanes.append(lane)
-    return lanes
 
 
 class Buckets(NamedTuple):
@@ -61,7 +45,8 @@ class Lanes(NamedTuple):
         """Section i gets as many lanes as it needs, and `least[i]` at least."""
         order = np.lexsort((end_s, begin_s, section))
         section = section[order]
-        lane = np.array(_stack(section.tolist(), begin_s[order].tolist(), end_s[order].tolist()), np.int64)
+        begin_ns, end_ns = (np.rint(time_s[order] * 1e9).astype(np.int64) for time_s in (begin_s, end_s))
+        lane = np.array(assign_slots(section, begin_ns, end_ns), np.int64)
         counts = least.astype(np.int64)
         np.maximum.at(counts, section, lane + 1)
         first_lane = np.r_[0, np.cumsum(counts)]

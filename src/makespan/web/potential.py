@@ -28,6 +28,7 @@ def scenario_of_query(query: Mapping[str, str]) -> Scenario:
         policy=policy,
         speedups={faster: number(query.get("by"), "by", MIN_SPEEDUP, MAX_SPEEDUP)} if faster else {},
         unlimited=bool(query.get("unlimited")),
+        zero_overhead=bool(query.get("zero_overhead")),
     )
 
 

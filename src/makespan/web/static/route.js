@@ -39,7 +39,9 @@ export const currentRoute = () => current;
 
 /** Change some parameters; null removes one. Only with `remember` does Back return to the view before. */
 export function setParams(changes, { remember = false } = {}) {
-  const target = href(current.path, { ...current.params, ...changes });
+  // Read afresh: after Back, the URL changes before its event arrives.
+  const { path, params } = parse();
+  const target = href(path, { ...params, ...changes });
   if (target === location.hash) return;
   history[remember ? "pushState" : "replaceState"](null, "", target);
   announce();

@@ -217,20 +217,15 @@ function paintLane(context, scene, row) {
     const label = paintRunning(context, start, finish, y, height, blocked);
     if (style.outcome === "failed") paintFailure(context, end, y, height, alpha);
     if (height < 11) continue;
-    const isHollow = label.width < LABEL_LEAST_PX;
-    const room = (isHollow ? finish - start : label.width) - (style.outcome === "failed" ? 18 : 8);
-    if (room < LABEL_LEAST_PX - 8 || (isHollow && !blocked.length)) continue;
-    context.fillStyle = isHollow || alpha < 1 ? colour("muted").css : colour(variable).ink;
+    const room = label.width - (style.outcome === "failed" ? 18 : 8);
+    if (room < LABEL_LEAST_PX - 8) continue;
+    context.fillStyle = label.isHollow || alpha < 1 ? colour("muted").css : colour(variable).ink;
     context.globalAlpha = alpha < 1 ? 0.6 : 1;
-    context.fillText(
-      fitted(context, style.name, room),
-      (isHollow ? start : label.left) + 4,
-      y + height / 2 + 0.5,
-    );
+    context.fillText(fitted(context, style.name, room), label.left + 4, y + height / 2 + 0.5);
   }
 }
 
-/** Solid where it ran and hollow where it was blocked. Returns the widest solid piece. */
+/** Solid where it ran and hollow where it was blocked. Returns the widest piece. */
 function paintRunning(context, start, finish, y, height, blocked) {
   let widest = { left: start, width: 0 };
   let left = start;
@@ -238,6 +233,7 @@ function paintRunning(context, start, finish, y, height, blocked) {
     const [stop, resume] = [from, to].map((edge) => Math.min(finish, Math.max(left, edge)));
     context.fillRect(left, y, stop - left, height);
     if (stop - left > widest.width) widest = { left, width: stop - left };
+    if (resume - stop > widest.width) widest = { left: stop, width: resume - stop, isHollow: true };
     if (resume > stop) {
       context.fillRect(stop, y, resume - stop, 1);
       context.fillRect(stop, y + height - 1, resume - stop, 1);
@@ -290,7 +286,7 @@ function paintLinks(context, scene) {
     context.setLineDash([]);
     context.fillRect(x(submitS), first.y + first.height - 4, 2, 8);
   }
-  context.globalAlpha = inputs.length + dependents.length > 20 ? 0.4 : 0.85;
+  context.globalAlpha = inputs.length + dependents.length > 8 ? 0.35 : 0.85;
   for (const input of inputs) paintArrow(context, box(input), first);
   for (const dependent of dependents) paintArrow(context, last, box(dependent));
 }

@@ -8,9 +8,9 @@ import { html, Loaded, Prose } from "../ui.js";
 const PLOT = { width: 320, height: 170, left: 48, right: 12, top: 10, bottom: 34 };
 
 /** The what-if in the URL, as the server takes it. */
-export function scenarioOf({ whatif, nodes, cpus, policy, faster, by }) {
-  const speedup = faster ? { faster, by: by || 2 } : {};
-  return whatif === "unlimited" ? { unlimited: 1, ...speedup } : { nodes, cpus, policy, ...speedup };
+export function scenarioOf({ whatif, nodes, cpus, policy, faster, by, zero_overhead }) {
+  const costs = { zero_overhead, ...(faster && { faster, by: by || 2 }) };
+  return whatif === "unlimited" ? { unlimited: 1, ...costs } : { nodes, cpus, policy, ...costs };
 }
 
 export function WhatIfControls({ run, params, layout, prediction }) {
@@ -30,6 +30,8 @@ export function WhatIfControls({ run, params, layout, prediction }) {
       isReport
         ? html`<span>there were unlimited CPUs? <span class="muted">Other questions need <code>makespan ui</code>.</span></span>`
         : html`<button aria-pressed=${unlimited} onClick=${() => setParams({ whatif: unlimited ? "cluster" : "unlimited", nodes: null, cpus: null, policy: null })}>Unlimited CPUs</button>
+          <button aria-pressed=${Boolean(params.zero_overhead)} title="Scheduling, starting workers and moving data take no time"
+            onClick=${() => setParams({ zero_overhead: params.zero_overhead ? null : 1 })}>No overhead</button>
           ${amount("nodes", "Nodes", nodes.length || "", 10000)}
           ${amount("cpus", "CPUs each", Math.max(0, ...nodes.map((node) => node.cpus)) || "", 1000000)}
           <label class="field">Policy
@@ -49,7 +51,7 @@ export function WhatIfControls({ run, params, layout, prediction }) {
     <span class="spacer" />
     ${
       prediction &&
-      html`<output><b>${seconds(prediction.makespan_s)}</b> predicted,${" "}
+      html`<output><b>${seconds(prediction.makespan_s)}</b>,${" "}
       <b class=${speedup >= 1 ? "better" : "worse"}>${speedup >= 1 ? `${times(speedup)} as fast` : `${times(1 / speedup)} as slow`}</b></output>`
     }
   </div>`;
@@ -61,7 +63,7 @@ function Curve({ curve, recordedCpus, recordedS }) {
   const sizes = [...points.map((point) => point.cpus), recordedCpus].filter(Boolean).map(Math.log2);
   const [least, most] = [Math.min(...sizes), Math.max(...sizes)];
   const x = (cpus) => left + ((Math.log2(cpus) - least) / (most - least || 1)) * (width - left - right);
-  const baseS = Math.max(...points.map((point) => point.makespan_s));
+  const baseS = points[0].makespan_s;
   const best = baseS / Math.min(curve.unlimited_makespan_s, ...points.map((point) => point.makespan_s)) || 1;
   const peak = Math.max(best, recordedCpus ? baseS / recordedS : 0) || 1;
   const y = (makespanS) => height - bottom - ((baseS / makespanS || 0) / peak) * (height - top - bottom);
@@ -87,13 +89,14 @@ function Curve({ curve, recordedCpus, recordedS }) {
       ${points.map(dot)}
       ${recordedCpus > 0 && html`<text x=${x(recordedCpus)} y=${y(recordedS) + 4} text-anchor="middle" class="recorded">◆</text>`}
     </svg>
-    <p>More than <b>${plural(curve.knee_cpus, "CPU")}</b> hardly help. With no limit it takes ${seconds(curve.unlimited_makespan_s)}.</p>
+    <p>More than <b>${plural(curve.knee_cpus, "CPU")}</b> hardly help.</p>
+    <p>With no limit it takes <b>${seconds(curve.unlimited_makespan_s)}</b>.</p>
     <p class="muted">Against ${plural(points[0].cpus, "CPU")}.${recordedCpus > 0 && " ◆ is the run as recorded."}</p>`;
 }
 
 export function WhatIfDetails({ run, params, layout, prediction }) {
-  const { policy, faster, by } = scenarioOf(params);
-  const curve = useApi(prediction ? runPath(run.id, "curve") : null, { policy, faster, by });
+  const { policy, faster, by, zero_overhead } = scenarioOf(params);
+  const curve = useApi(prediction ? runPath(run.id, "curve") : null, { policy, faster, by, zero_overhead });
   const recordedCpus = layout.groups.reduce((sum, group) => sum + (group.cpus ?? 0), 0);
   const list = (title, lines) =>
     lines?.length > 0 &&
