@@ -17,7 +17,7 @@ UNPUSHED_KEPT_SHARE = 0.5
 MAX_REPORTED_QUERIES = 20
 _MAX_PRINTED_QUERIES = 3
 _MAX_PRINTED_NODES = 60
-_MAX_INDENT = 16
+_MAX_INDENT = 30
 _DESCRIBING_PROPERTIES = ("first_source", "prefix", "how", "left_on", "keys", "predicate", "by", "decision")
 
 _QUERIES = """
@@ -83,7 +83,7 @@ def _add_up(node: Row, plan: dict[str, Row], actors: list[Row]) -> Row:
         if actor["rows_out"] is not None:
             rows_by_rank[actor["rank"]] += actor["rows_out"]
     decision = next((actor["decision"] for actor in actors if actor["decision"]), None)
-    described = node["properties"] | ({"decision": decision} if decision else {})
+    described = node["properties"] | ({"decision": decision} if decision != node["type"].lower() else {})
     return {
         **{key: node[key] for key in ("node", "type", "stage", "properties", "gathered")},
         **{key: _total(distinct, key) for key in ("rows_in", "rows_out", "bytes_out")},

@@ -6,6 +6,7 @@ from typing import Any
 
 from makespan.adapters.imports import when_imported
 from makespan.model.job import JobSettings
+from makespan.query.ranges import nvtx_range
 from makespan.trace import context
 
 
@@ -16,12 +17,12 @@ def install(settings: JobSettings) -> None:
 @functools.cache
 def _install_once() -> None:
     when_imported("polars", _divert_queries)
-    # NVTX drops every range unless a profiler has named its library here.
+    context.span_observers.append(nvtx_range)
+    # Importing nvtx would slow every worker's start, for ranges that only a profiler can see.
     if os.environ.get("NVTX_INJECTION64_PATH"):
-        from makespan.query.ranges import nvtx_range
-
         context.task_observers.append(nvtx_range)
-        context.span_observers.append(nvtx_range)
+    else:
+        when_imported("nvtx", lambda: context.task_observers.append(nvtx_range))
 
 
 def _divert_queries() -> None:

@@ -11,7 +11,6 @@ from typing import Any
 
 import msgspec
 import polars as pl
-from polars.lazyframe import engine as _engines
 
 from makespan.model.errors import warn_once
 
@@ -19,7 +18,7 @@ from makespan.model.errors import warn_once
 SUPPORTED_VERSIONS = ((2, 2), (2, 3))
 _OBSERVER_MODULE = "polars_nanook"
 
-BaseEngine: Any = _engines._LocalEngine
+BaseEngine: Any = pl.StreamingEngine
 """Implements sinks and `execute` on top of `collect`, and runs everything else in this process."""
 
 _stock_collect = BaseEngine.collect
@@ -65,8 +64,12 @@ class _Observer:
 
 class _Engine(BaseEngine):
     def __init__(self, name: str, observed: bool) -> None:
-        self._name = name
+        self._chosen_name = name
         self._observed = observed
+
+    @property
+    def name(self) -> str:
+        return self._chosen_name
 
     def _with_monitoring(self, optimizations: Any) -> Any:
         if not self._observed:
@@ -90,21 +93,28 @@ def collect(
         return run(engine, frames, optimizations=optimizations or pl.QueryOptFlags(), **arguments)
 
 
-@contextlib.contextmanager
-def _observing(observation: Observation) -> Iterator[None]:
-    # Polars has one slot. It fills it again before each query that the user monitors, so we do too.
+@functools.cache
+def _register_observer() -> None:
     stand_in = types.ModuleType(_OBSERVER_MODULE)
     stand_in.QueryCloudObserver = _Observer  # type: ignore[attr-defined]
+    real = sys.modules.get(_OBSERVER_MODULE)
+    sys.modules[_OBSERVER_MODULE] = stand_in
+    try:
+        pl._plr.set_query_monitoring(True)
+    finally:
+        if real is None:
+            del sys.modules[_OBSERVER_MODULE]
+        else:
+            sys.modules[_OBSERVER_MODULE] = real
+
+
+@contextlib.contextmanager
+def _observing(observation: Observation) -> Iterator[None]:
     with _registering:
-        real = sys.modules.get(_OBSERVER_MODULE)
-        sys.modules[_OBSERVER_MODULE] = stand_in
-        try:
-            pl._plr.set_query_monitoring(True)
-        finally:
-            if real is None:
-                del sys.modules[_OBSERVER_MODULE]
-            else:
-                sys.modules[_OBSERVER_MODULE] = real
+        # Polars has one slot. It fills it again before each query that the user monitors, so we do too.
+        if _OBSERVER_MODULE in sys.modules:
+            _register_observer.cache_clear()
+        _register_observer()
     outer = getattr(_thread, "observation", None)
     _thread.observation = observation
     try:
@@ -121,7 +131,12 @@ def user_monitors() -> bool:
 
 def divert_queries(run: Callable[[Any, Any, str], Any]) -> None:
     """Send lazy queries on Polars' own CPU engines to `run(frames, optimizations, engine_name)`."""
-    stock_engines = (_engines._AutoEngine, _engines.InMemoryEngine, _engines.StreamingEngine)
+    if not _is_supported_version():
+        is_usable()  # says so
+        return
+    from polars.lazyframe.engine import _AutoEngine, _LocalEngine
+
+    stock_engines = (_AutoEngine, pl.InMemoryEngine, pl.StreamingEngine)
 
     def divert(stock: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(stock)
@@ -136,7 +151,7 @@ def divert_queries(run: Callable[[Any, Any, str], Any]) -> None:
 
         return method
 
-    BaseEngine.collect, BaseEngine.collect_all = divert(_stock_collect), divert(_stock_collect_all)
+    _LocalEngine.collect, _LocalEngine.collect_all = divert(_stock_collect), divert(_stock_collect_all)
 
 
 def scan_paths(scan: pl.LazyFrame) -> list[str]:
@@ -190,11 +205,14 @@ def is_usable() -> bool:
     return True
 
 
-def _self_test() -> None:
+def _is_supported_version() -> bool:
     version = tuple(int(part) for part in re.findall(r"\d+", pl.__version__)[:2])
-    lowest, beyond = SUPPORTED_VERSIONS
-    if not lowest <= version < beyond:
-        raise RuntimeError(f"only {lowest[0]}.{lowest[1]} is supported")
+    return SUPPORTED_VERSIONS[0] <= version < SUPPORTED_VERSIONS[1]
+
+
+def _self_test() -> None:
+    if not _is_supported_version():
+        raise RuntimeError("only {}.{} is supported".format(*SUPPORTED_VERSIONS[0]))
     from makespan.query import dsl
 
     frame = pl.LazyFrame({"a": [1, 2, 3]}).filter(pl.col("a") > 1)

@@ -32,8 +32,6 @@ _TIMINGS_SCHEMA = {
 class LocalEngine(hooks.BaseEngine):
     """Polars' streaming engine, traced: `lazyframe.collect(engine=LocalEngine())`."""
 
-    _name = "streaming"
-
     def __init__(self, options: StreamingOptions | None = None) -> None:
         if not isinstance(options, StreamingOptions | None):
             raise TypeError(f"options must be StreamingOptions, not {type(options).__name__}")
@@ -73,7 +71,7 @@ def profile(lazyframe: pl.LazyFrame, *, detail: bool | None = None) -> tuple[pl.
 def _timings(trace: Trace) -> pl.DataFrame:
     rows = []
     for node, actor in zip(trace.nodes, trace.actors, strict=True):
-        row = {name: getattr(actor, name, None) for name in _TIMINGS_SCHEMA}
+        row: dict[str, Any] = {name: getattr(actor, name, None) for name in _TIMINGS_SCHEMA}
         row["type"], row["children"] = node.type, list(node.children)
         row["properties"] = "; ".join(f"{name}: {value}" for name, value in node.properties.items())
         for name in ("start_ns", "finish_ns"):

@@ -129,7 +129,7 @@ class Measurement:
         """The root comes first in each list."""
         began_ns = time.time_ns()
         logical, physical = self.observation.plans()
-        logical = logical or [{"id": -1, "input_ids": [], "properties": {"type": "Sink"}}]
+        logical = _without_resolvers(logical) or [{"id": -1, "input_ids": [], "properties": {"type": "Sink"}}]
         counters = self.observation.counters()
         physical = [node for node in physical if node["id"] in counters]
         ids = {node["id"]: node_id(self._place.stage, position) for position, node in enumerate(logical)}
@@ -213,7 +213,7 @@ class Measurement:
             if given and None not in given:
                 actor.rows_in = sum(rows or 0 for rows in given)
                 kind = node["properties"]["type"]
-                if actor.rows_out is None and (kind in _KEEP_ROWS or kind in ("Resolver", "Sink")):
+                if actor.rows_out is None and (kind in _KEEP_ROWS or kind == "Sink"):
                     actor.rows_out = actor.rows_in
         return actors
 
@@ -229,6 +229,20 @@ class Measurement:
         if window is not None:
             evaluation.start_ns, evaluation.finish_ns, evaluation.timing = *window, "sampled"
         return evaluation
+
+
+def _without_resolvers(logical: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """They only stand for the plan that they resolved to."""
+    resolved = {node["id"]: node["input_ids"] for node in logical if node["properties"].get("is_resolved")}
+
+    def target(key: int) -> int:
+        return target(*resolved[key]) if key in resolved else key
+
+    return [
+        node | {"input_ids": list(map(target, node["input_ids"]))}
+        for node in logical
+        if node["id"] not in resolved
+    ]
 
 
 def _output_part(parts: list[dict[str, Any]], readers: dict[int, list[dict[str, Any]]]) -> int | None:

@@ -20,6 +20,7 @@ _SAMPLES_PER_RANK = 200
 _BOUNDARY_COLUMN = "__makespan_boundary"
 _STEP_KINDS = ("Select", "HStack", "Filter", "GroupBy", "Join", "Distinct", "Sort", "Slice", "Union")
 _OTHER_KINDS = ("Scan", "DataFrameScan", "Cache", "MapFunction", "HConcat", "MergeSorted", "MatchToSchema")
+_CODE_READERS = {"ToPhysical", "Physical", "To", "Hash"}
 _ROW_WISE_FUNCTIONS = ("Rename", "Explode", "Unnest")
 # The sides of a join that may be copied to every rank: those whose unmatched rows never appear.
 _COPYABLE_SIDES = {
@@ -60,9 +61,11 @@ def plan_stages(root: Node, nranks: int, broadcast_rows: int) -> Stage:
     planner = _Planner(nranks, broadcast_rows, Counter(child for node in nodes for child in node.inputs))
     last = planner.spread(root).stage()
     tags = set().union(*(_tags(node.body) for node in nodes))
+    if "Random" in tags:
+        raise Unsupported("it draws random numbers, whose seed belongs to this process")
     if "SubPlan" in tags:
         raise Unsupported("an expression holds a query of its own")
-    if (planner.has_categoricals or "Categorical" in tags) and tags & {"ToPhysical", "Physical", "Hash"}:
+    if (planner.has_categoricals or "Categorical" in tags) and tags & _CODE_READERS:
         raise Unsupported("it may read the codes of categoricals, which differ between processes")
     return last
 
@@ -189,8 +192,10 @@ class _Planner:
             raise Unsafe(f"a join of the kind {how} looks at neighbouring rows")
         keys: list[list[pl.Expr]] = []
         if condition != "Equi":
+            left, right = (pl.LazyFrame(schema=side.schema) for side in sides)
+            both = left.join(right, how="cross", suffix=arguments["suffix"] or "_right").collect_schema()
             for tree in terms["predicates"]:
-                expressions.require_listed(tree)
+                expressions.require_row_wise(tree, both)
         elif how != "Cross":
             keys = [
                 _row_keys(terms[on], side.schema)
@@ -258,9 +263,9 @@ class _Planner:
 
     def _slice(self, node: Node, schema: pl.Schema, rows: Spread) -> Spread:
         direction, bounds = variant(node.body["slice"])
-        count = bounds["offset"] + bounds["len"] if direction == "Positive" else bounds["offset_from_end"]
-        if count >= 2**32 - 1:
+        if direction not in ("Positive", "Negative"):
             raise Unsafe("it counts rows from the start, and has no end")
+        count = bounds["offset"] + bounds["len"] if direction == "Positive" else bounds["offset_from_end"]
 
         def ends(frame: pl.LazyFrame) -> pl.LazyFrame:
             return frame.head(count) if direction == "Positive" else frame.tail(count)

@@ -39,7 +39,7 @@ def split_scan(node: Node, nranks: int) -> tuple[Source, int]:
         raise Unsupported("it gets credentials from a Python function; pass `storage_options` instead")
     schema = dsl.build(node).collect_schema()
     node = _with_absolute_paths(node, schema)
-    paths = hooks.scan_paths(dsl.build(node))
+    paths = hooks.scan_paths(dsl.build(_as_csv(node) if file_format == "Ipc" else node))
     if not paths or any("://" in path for path in paths):
         return Source(schema, _by_file(node, paths, [1] * len(paths), nranks, {})), UNKNOWN_ROWS
     file_bytes = {path: os.path.getsize(path) for path in paths}
@@ -58,6 +58,16 @@ def split_scan(node: Node, nranks: int) -> tuple[Source, int]:
         for start, stop in _balanced_ranges(groups, nranks)
     ]
     return Source(schema, shares if len(shares) > 1 else [Share(node, file_bytes=file_bytes)]), sum(groups)
+
+
+def _as_csv(scan: Node) -> Node:
+    """Polars does not list an IPC scan's files. A CSV scan with a schema lists them without reading any."""
+    listing = dsl.parse(pl.scan_csv("unread", schema={"unread": pl.String}, glob=False))
+    shared = ("cloud_options", "glob", "hidden_file_prefix")
+    arguments = listing.body["unified_scan_args"] | {
+        name: scan.body["unified_scan_args"][name] for name in shared
+    }
+    return Node(scan.kind, listing.body | {"sources": scan.body["sources"], "unified_scan_args": arguments})
 
 
 def _has_python_credentials(node: Node) -> bool:
@@ -91,14 +101,20 @@ def _by_file(
     column = arguments["include_file_paths"] or _PATH_COLUMN
     labelled = Node(scan.kind, scan.body | {"unified_scan_args": arguments | {"include_file_paths": column}})
 
-    def share(own: list[str]) -> Share:
-        def keep_own(frame: pl.LazyFrame) -> pl.LazyFrame:
-            return frame.filter(pl.col(column).is_in(own)).drop(_PATH_COLUMN, strict=False)
+    def share(start: int, stop: int) -> Share:
+        # The last takes whatever the others leave, so no file is lost even if the listing differs.
+        own = (
+            ~pl.col(column).is_in(paths[:start])
+            if stop == len(paths)
+            else pl.col(column).is_in(paths[start:stop])
+        )
+        sizes = {path: file_bytes[path] for path in paths[start:stop] if path in file_bytes}
+        return Share(
+            dsl.extend(lambda frame: frame.filter(own).drop(_PATH_COLUMN, strict=False), labelled),
+            file_bytes=sizes,
+        )
 
-        sizes = {path: file_bytes[path] for path in own if path in file_bytes}
-        return Share(dsl.extend(keep_own, labelled), file_bytes=sizes)
-
-    return [share(paths[start:stop]) for start, stop in ranges]
+    return [share(start, stop) for start, stop in ranges]
 
 
 def _balanced_ranges(weights: Sequence[int], count: int) -> list[tuple[int, int]]:

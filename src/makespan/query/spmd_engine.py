@@ -55,7 +55,7 @@ class SPMDEngine(RankedEngine):
         failures = [item for item in self._comm.allgather(failure and _portable(failure)) if item is not None]
         if failures:
             first = pickle.loads(failures[0])
-            raise failure if type(failure) is type(first) else first
+            raise failure if failure is not None and type(failure) is type(first) else first
         return result
 
     def _plan(

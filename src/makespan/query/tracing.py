@@ -17,7 +17,7 @@ from makespan.query.measure import Measurement, Place, Trace
 from makespan.query.options import TraceSettings
 from makespan.query.ranges import nvtx_range
 from makespan.trace import context
-from makespan.trace.records.queries import Query
+from makespan.trace.records.queries import Query, QueryActor, QueryEvaluation
 from makespan.trace.records.tasks import Span
 
 _LIBRARY_FOLDERS = (
@@ -66,10 +66,11 @@ def _publish(query: Query, trace: Trace, settings: TraceSettings, log_rank: int 
             context.open_span.get(),
             {"query": query.query},
         )
-        for record in (*trace.actors, *trace.evaluations):
+        measured: list[QueryActor | QueryEvaluation] = [*trace.actors, *trace.evaluations]
+        for record in measured:
             # A worker that is not part of the run is taken to have our clock.
             record.process = record.process or query.process
-        for any_record in (span, query, *trace.nodes, *trace.actors, *trace.evaluations):
+        for any_record in (span, query, *trace.nodes, *measured):
             recorder.record(any_record)
     if settings.log:
         from makespan.query.logs import log_trace
