@@ -100,8 +100,13 @@ def test_two_ranks_in_any_form(tmp_path, form, prefix):
 
 @pytest.mark.parametrize("form", ["json", "console"])
 def test_a_log_that_is_cut_off_keeps_what_is_whole(tmp_path, form):
-    _, nodes, lost, _ = explain(tmp_path, "noise\n" * 20_000 + log_rank(RENDERERS[form], 5)[:-6])
+    _, nodes, lost, _ = explain(tmp_path, "[info] noise\n" * 20_000 + log_rank(RENDERERS[form], 5)[:-6])
     assert (nodes["Scan"]["rows_out"], nodes["Shuffle"]["rows_out"], lost) == (500, None, 1)
+
+
+def test_carriage_returns_end_lines_too(tmp_path):
+    _, nodes, lost, _ = explain(tmp_path, log_rank(RENDERERS["console"], 5).replace("\n", "\r"))
+    assert (nodes["Scan"]["rows_out"], nodes["Shuffle"]["rows_out"], lost) == (500, 5, None)
 
 
 def test_a_log_without_a_whole_record_is_refused(tmp_path):

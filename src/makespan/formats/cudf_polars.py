@@ -221,8 +221,7 @@ def _text(value: Any) -> str:
 
 def recognises(path: Path, head: bytes) -> bool:
     """A program may print much else before its first query."""
-    is_log = head and not head.lstrip().startswith((b"{", b"["))
-    further = itertools.islice(read_chunks(path), _MAX_SEARCHED_CHUNKS) if is_log else ()
+    further = itertools.islice(read_chunks(path), _MAX_SEARCHED_CHUNKS) if head else ()
     with contextlib.suppress(UserError, OSError):
         for text in itertools.chain([head], further):
             if _EVENT.search(text) and re.search(
@@ -272,8 +271,9 @@ def read(paths: Sequence[Path]) -> Iterable[Record]:
 def _event_lines(path: Path) -> Iterator[tuple[int, str]]:
     try:
         for number, line in read_lines(path):
-            if (_EVENT.search(line) and (b"=" in line or b'{"' in line)) or _JSON_SCOPE.search(line):
-                yield number, line.decode(errors="replace")
+            for part in line.split(b"\r"):  # progress bars end their lines so
+                if (_EVENT.search(part) and (b"=" in part or b'{"' in part)) or _JSON_SCOPE.search(part):
+                    yield number, part.decode(errors="replace")
     except CutOff as error:
         warn_once(f"cut off {path}", f"{error} What came before is imported.")
 
