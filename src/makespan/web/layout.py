@@ -185,7 +185,7 @@ class _Layout:
         def curve(name: str, colour: str, *function: Any, line: bool = False) -> dict[str, Any]:
             return {"name": name, "colour": colour, "line": line, "index": self._series(*function)}
 
-        utilisation = [curve("busy", "series-0", *self._busy()[:3])]
+        utilisation = [curve("in use", "series-0", *self._busy()[:3])]
         if known := [node for node in schedule.nodes if node.get("cpus")]:
             joined_s = np.array([max(0, node.get("joined_s") or 0) for node in known], float)
             left_s = np.array([node.get("left_s") or schedule.duration_s for node in known], float)

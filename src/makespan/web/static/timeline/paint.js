@@ -13,6 +13,8 @@ const PHASE_ALPHA = 0.42;
 const LABEL_LEAST_PX = 36;
 
 const fontFamily = () => getComputedStyle(document.body).fontFamily;
+/** To a pixel of the screen, or columns show seams at a fractional scale. */
+const snapped = (px) => Math.round(px * devicePixelRatio) / devicePixelRatio;
 const textWidths = new Map();
 
 function fill(context, variable, alpha = 1) {
@@ -44,7 +46,6 @@ export function paint(context, scene) {
   context.imageSmoothingEnabled = false;
   fill(context, "surface");
   context.fillRect(0, 0, width, height);
-  paintAxis(context, scene);
   scene.charts.forEach((chart, index) => paintChart(context, scene, chart, AXIS_PX + index * CHART_PX));
   clipped(context, 0, top, width, height - top, () => paintGutter(context, scene));
   clipped(context, GUTTER_PX, top, width - GUTTER_PX, height - top, () => {
@@ -54,6 +55,7 @@ export function paint(context, scene) {
     }
     if (scene.links) paintLinks(context, scene);
   });
+  paintAxis(context, scene);
   clipped(context, GUTTER_PX, 0, width - GUTTER_PX, height, () => paintOverlays(context, scene));
   fill(context, "border");
   context.fillRect(GUTTER_PX - 1, 0, 1, height);
@@ -64,7 +66,7 @@ function paintAxis(context, { view, x, width, height }) {
   const step = roundStep(view.span, (width - GUTTER_PX) / 100);
   for (let tick = Math.ceil(view.from / step); tick * step <= view.to; tick++) {
     const left = Math.round(x(tick * step));
-    fill(context, "border", 0.6);
+    fill(context, "muted", 0.13);
     context.fillRect(left, 6, 1, height);
     fill(context, "muted");
     const label = instant(tick * step, step, view.to >= 120);
@@ -82,7 +84,7 @@ function paintColumns(context, scene, levelAt, draw) {
   const { data, x } = scene;
   const [first, stop] = bucketRange(scene);
   const edge = (bucket) =>
-    Math.max(GUTTER_PX, Math.min(scene.width, Math.round(x(data.from + bucket * data.bucketS))));
+    Math.max(GUTTER_PX, Math.min(scene.width, snapped(x(data.from + bucket * data.bucketS))));
   for (let bucket = first, before = levelAt(first); bucket < stop;) {
     const level = levelAt(bucket);
     const left = edge(bucket);

@@ -41,7 +41,7 @@ function tipContent(spot) {
       ${chart.series.map((series) => html`<div><${Swatch} colour=${`var(--${series.colour})`} />${series.name}: ${level(series.index)}</div>`)}`;
   }
   if (group)
-    return html`<b>${group.name}</b><div>${level(group.series)} CPUs busy at ${seconds(spot.timeS)}</div>`;
+    return html`<b>${group.name}</b><div>${level(group.series)} CPUs in use at ${seconds(spot.timeS)}</div>`;
   if (bar == null) return html`<${BucketTip} spot=${spot} />`;
   const style = data.layout.styles[data.style[bar] & ~MATCH];
   const phases = [
