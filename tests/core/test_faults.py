@@ -185,6 +185,24 @@ def test_every_task_finishes_after_healing(seed):
     assert simulate(seed)
 
 
+@pytest.mark.parametrize("seed", [1, 2, 3, 6])
+def test_wrong_usage_reports_and_long_standstills_leave_the_books_right(seed):
+    simulation = Simulation(seed)
+    for client in range(4):
+        simulation.connect(client)
+    simulation.submit_chains(1)
+    for step in range(300):
+        simulation.now += SECOND
+        if step % 30 < 15:
+            simulation.disturb()
+        for node, total in NODES.items():
+            simulation.tell(0, e.NodeUsage(node, total if simulation.chance.random() < 0.8 else {}))
+        simulation.decide()
+    assert any(isinstance(one, Placed) and one.place_reason == "backstop" for one in simulation.log)
+    simulation.now += 10 * SECOND
+    simulation.settle()
+
+
 def test_a_seed_replays_exactly():
     assert simulate(1) == simulate(1)
 

@@ -73,6 +73,25 @@ def test_queues_share_by_weight(seconds):
     assert share == pytest.approx(0.75, abs=0.04)
 
 
+@pytest.mark.parametrize("seconds", [(0.3, 0.3), (0.1, 0.6), (0.6, 0.1)])
+def test_pipelines_of_generators_get_cpu_time_by_weight(seconds):
+    """As Ray Data does, each job keeps as many generators submitted as the cluster has CPUs."""
+    config = SchedulerConfig(queues={"a": QueueConfig(weight=3), "b": QueueConfig()})
+    cluster, chance = cluster_of(config=config, latency_s=0.002), random.Random(0)
+    active = {"a": [], "b": []}
+    while cluster.now_s < 20:
+        for (job, tasks), mean_s in zip(active.items(), seconds, strict=True):
+            tasks[:] = [task for task in tasks if task.finish_s is None]
+            while len(tasks) < 8:
+                length_s = mean_s * chance.uniform(0.5, 1.5)
+                options = {"job": job, "queue": job, "kind": "generator", "engine_places": True}
+                tasks.append(cluster.submit("map", length_s, **options))
+        cluster.run(0.05)
+    cpu_s = {job: sum(task.seconds for task in cluster.started if task.job == job) for job in active}
+    assert cpu_s["a"] / cpu_s["b"] == pytest.approx(3, rel=0.15)
+    assert sum(cpu_s.values()) > 0.9 * 8 * cluster.now_s
+
+
 def test_a_cap_holds_but_has_ways_out():
     cluster = cluster_of(config=SchedulerConfig(queues={"default": QueueConfig(cap={"CPU": 1})}))
     oversized = cluster.submit("oversized", 1, {"CPU": 2})

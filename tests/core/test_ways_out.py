@@ -211,6 +211,17 @@ def test_generators_that_fill_a_cap_and_never_end_let_one_more_in():
     assert [job.sleep(), job.sleep()] == [60, 120]
 
 
+@pytest.mark.parametrize("parent", ["parent0", None])
+def test_only_children_pass_a_cap_that_running_tasks_fill_and_one_at_a_time(parent):
+    job = Job(cap={"CPU": 2})
+    job.tell(*tasks("parent", 2))
+    job.tell(*tasks("child", 2, parent=parent), client=WORKER)
+    if parent:
+        assert job.sleep() == 60
+    job.now_ns += 1000 * SECOND
+    assert job.decide() == []
+
+
 def test_actors_pass_a_cap_that_their_job_fills_ever_more_slowly():
     job = Job(cap={"CPU": 2})
     assert len(job.tell(*tasks("actor", 4, kind="actor"))) == 2

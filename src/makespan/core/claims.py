@@ -2,12 +2,13 @@
 
 import itertools
 import math
+from collections import deque
 
-from makespan.core.amounts import UNIT
+from makespan.core.amounts import UNIT, Units, add
 from makespan.core.forecast import Forecast
 from makespan.core.ledger import Ledger
 from makespan.core.nodes import Node, Shape, devices_fit
-from makespan.core.state import SECOND, Cluster, Line, Task
+from makespan.core.state import MS, RUNNING, SECOND, Cluster, Line, Queue, Task
 from makespan.model.config import SchedulerConfig
 
 # Ageing also needs others to have gone first this often. Else, among tasks that run for longer than
@@ -18,6 +19,9 @@ _MAX_RESERVATIONS = 8
 _NODES_TO_COMPARE = 32
 _SHAPES_TO_COMPARE = 16
 _RESERVATION_PATIENCES = 10
+# Ray Data looks for finished generators, and submits their successors, every 100 ms.
+_REFILL_NS = 150 * MS
+_MAX_REFILLS = 256
 
 
 class Claims:
@@ -90,13 +94,15 @@ class Claims:
             return False
         never_fits = any(queue.lasting.get(name, 0) + amount > cap for name, amount, cap in limits)
         if not shape.lasting:
-            due_ns = None if queue.capped["task"] else queue.moved_ns + self.patience_ns
+            is_stuck = not queue.capped["task"] or _may_be_awaited_unseen(task, queue)
+            due_ns = queue.moved_ns + self.patience_ns if is_stuck else None
             is_alone = not (queue.capped["task"] or queue.capped["generator"])
         else:
-            is_stuck = never_fits and (line.member.lasting or any(need > cap for _, need, cap in limits))
+            is_stuck = never_fits and (line.member.lasting > 0 or any(need > cap for _, need, cap in limits))
             due_ns = line.served_ns + (self.patience_ns << queue.overruns) if is_stuck else None
             is_alone = not any(queue.capped.values())
         if is_alone or (due_ns is not None and self._ledger.now_ns >= due_ns):
+            queue.past_cap = task
             self._ledger.notify(
                 task.client,
                 f"Work in queue {queue.name!r} cannot go on within the queue's cap, "
@@ -181,6 +187,25 @@ class Claims:
                     return False
         return True
 
+    def leaves_room_for_refills(self, line: Line) -> bool:
+        """Else a pipeline would lose its queue's share in the moments between its generators."""
+        queue = line.member.queue
+        cluster, kept = queue.cluster, Units()
+        for other, refills in list(cluster.refills.items()):
+            while refills and refills[0][0] <= self._ledger.now_ns:
+                refills.popleft()
+            if not refills:
+                del cluster.refills[other]
+            elif other.weighted_share < queue.weighted_share:
+                cluster.wake_at(refills[0][0])
+                for _, need in refills:
+                    add(kept, need, 1)
+        return all(
+            cluster.pooled_room(name) >= amount + kept[name]
+            for name, amount in line.shape.need
+            if name in kept
+        )
+
     def _has_waited_out(self, line: Line, holder: Line) -> bool:
         """What `holder` waits for may itself be waiting, unknown to us, for the work that we hold back."""
         cluster, now_ns = line.member.job.cluster, self._ledger.now_ns
@@ -221,9 +246,23 @@ class Claims:
         return start_ns, spare
 
 
+def expect_refill(finished: Task, now_ns: int) -> None:
+    queue = finished.line.member.queue
+    refills = queue.cluster.refills.setdefault(queue, deque(maxlen=_MAX_REFILLS))
+    refills.append((now_ns + _REFILL_NS, finished.line.shape.need))
+
+
 def end_lapses(cluster: Cluster, finished: Task) -> None:
     """Room is kept again once a task of the standstill has finished."""
     cluster.lapsed = {line: at_ns for line, at_ns in cluster.lapsed.items() if at_ns <= finished.since_ns}
+
+
+def _may_be_awaited_unseen(task: Task, queue: Queue) -> bool:
+    """A parent that polls or awaits its children is not reported blocked. One child at a time may pass."""
+    parent, earlier = task.parent, queue.past_cap
+    if parent is None or parent.state != RUNNING or parent.blocked or parent.line.shape.lasting:
+        return False
+    return earlier is None or earlier.state != RUNNING or earlier is parent
 
 
 def _pooled_outlook(cluster: Cluster, name: str) -> int:

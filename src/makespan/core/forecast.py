@@ -21,6 +21,7 @@ _STEPS_PER_EDGE = 8
 _NS_PER_STEP = 50_000
 _MAX_SAVED_STEPS = 10_000_000
 _STEPS_PER_ROUND = 10_000
+_STEPS_PER_SORT = 4
 _MIN_LEARNED_MEMORY_BYTES = 32 << 20
 
 
@@ -87,7 +88,8 @@ class Forecast:
             habit.seen_streak = 0
 
     def measured(self, job: Job, event: TaskMeasured) -> None:
-        habit, run_ns, estimator = self.habit(job, event.function), event.run_ns, self._estimator
+        habit = job.habits.get(event.function) or self.habit(job, event.function)
+        run_ns, estimator = event.run_ns, self._estimator
         expected_ns = estimator.call_ns(event.function, event.fingerprint) or habit.typical_ns
         if expected_ns and (expected_ns > SHORT_NS or run_ns > SHORT_NS):
             self._judge(job, expected_ns, run_ns)
@@ -102,12 +104,12 @@ class Forecast:
             habit.measured_streak = habit.seen_streak = 0
             habit.has_long_calls = True
         habit.measured += 1
-        habit.mean_ns += (run_ns - habit.mean_ns) // min(habit.measured, 64)
+        habit.mean_ns += (run_ns - habit.mean_ns) // (habit.measured if habit.measured < 64 else 64)
         if run_ns > habit.longest_ns:
             habit.longest_ns = run_ns
         # A new estimate for a job's only function would sort a long queue into the order that it has.
-        is_worth_sorting = len(job.habits) > 1 or len(job.tasks) <= _STEPS_PER_ROUND
-        if is_worth_sorting and not habit.typical_ns <= 2 * habit.mean_ns <= 4 * habit.typical_ns:
+        has_moved = not habit.typical_ns <= 2 * habit.mean_ns <= 4 * habit.typical_ns
+        if has_moved and (len(job.habits) > 1 or len(job.tasks) <= _STEPS_PER_ROUND):
             if max(habit.typical_ns, habit.mean_ns) > SHORT_NS:
                 self._outdated[job] = None
             habit.typical_ns = habit.mean_ns
@@ -187,15 +189,18 @@ class Forecast:
         self._steps -= 1
         if task.state > READY:
             return
-        job, dependents = task.client.job, task.dependents or ()
-        self._steps -= len(dependents)
+        job, shape = task.client.job, task.line.shape
         before = (task.estimate_ns, task.rank_ns)
-        task.estimate_ns = _estimate_ns(task, job, self.call_ns(task))
-        task.rank_ns = task.estimate_ns + max((other.rank_ns for other in dependents), default=0)
-        shape = with_learned_memory(job.cluster, task.line.shape, task.habit)
+        task.estimate_ns = task.rank_ns = _estimate_ns(task, job, self.call_ns(task))
+        if task.dependents:
+            self._steps -= len(task.dependents)
+            task.rank_ns += max(other.rank_ns for other in task.dependents)
+        if task.habit.learned_memory:
+            shape = with_learned_memory(job.cluster, shape, task.habit)
         if shape is not task.line.shape:
             self._ledger.reshape(task, shape)
         elif task.state == READY and before != (task.estimate_ns, task.rank_ns):
+            self._steps -= _STEPS_PER_SORT
             self._ledger.sort_in(task)
 
 

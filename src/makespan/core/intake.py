@@ -9,7 +9,7 @@ from typing import Any
 from makespan.core import foreign
 from makespan.core.ahead import Ahead
 from makespan.core.amounts import MAX_AMOUNT, to_units
-from makespan.core.claims import end_lapses
+from makespan.core.claims import end_lapses, expect_refill
 from makespan.core.forecast import Forecast, with_learned_memory
 from makespan.core.ledger import Ledger
 from makespan.core.nodes import Node, Request, Shape
@@ -131,7 +131,7 @@ class Intake:
         if event.order is not None:
             task.order = event.order
         if parent is not None:
-            task.depth = parent.depth + 1
+            task.parent, task.depth = parent, parent.depth + 1
             if event.priority is None:
                 task.priority = parent.priority
         elif event.parent is not None:
@@ -259,6 +259,8 @@ class Intake:
             cluster.finishes += 1
             if cluster.lapsed:
                 end_lapses(cluster, task)
+            if len(cluster.queues) > 1 and task.kind == "generator":
+                expect_refill(task, ledger.now_ns)
         # First, so that a follower inherits the slot.
         for dependent in dependents:
             dependent.missing -= 1
@@ -273,7 +275,8 @@ class Intake:
         self.live_tasks -= 1
         job.finished += 1
         ledger.counters.finished += 1
-        task.state, task.deps, task.dependents, task.rank_ns = DONE, (), None, 0
+        task.state, task.deps, task.rank_ns = DONE, (), 0
+        task.dependents = task.parent = None
         for dependent in dependents:
             if not dependent.missing:
                 dependent.deps = ()

@@ -187,7 +187,7 @@ class NodeTable:
         """Its bookings and foreign load must have been taken off."""
         self._resize(node, {})
         del self.by_id[node.id], self._by_change[node]
-        node.entry = None
+        node.entry, node.stamp = None, 0
 
     def _resize(self, node: Node, capacity: Units) -> None:
         for units in (node.room, self.room, self.capacity):
@@ -284,6 +284,12 @@ class NodeTable:
 
     def _catch_up(self, shape: Shape) -> None:
         heap, seen_stamp = shape.heap, shape.seen_stamp
+        shape.seen_stamp = self._stamp
+        if heap and (node := heap[0][3]).stamp == self._stamp == seen_stamp + 1:
+            # The usual case: all that has happened is that the best node was given a task.
+            if shape.fits(node):
+                heapq.heapreplace(heap, self.entry_of(node))
+            return
         changed: Iterable[Node] = reversed(self._by_change)
         if shape.only is not None and len(shape.only) < self._stamp - seen_stamp:
             changed = [node for node in self.allowed(shape) if node.stamp > seen_stamp]
@@ -292,7 +298,6 @@ class NodeTable:
                 break
             if shape.fits(node):
                 heapq.heappush(heap, self.entry_of(node))
-        shape.seen_stamp = self._stamp
         if len(heap) > 2 * len(self.by_id) + 16:
             heap[:] = [entry for entry in heap if entry[3].entry is entry]
             heapq.heapify(heap)

@@ -133,6 +133,8 @@ class Rounds:
             return self._miss_room(line, task)
         if cluster.reserving and not self._claims.leaves_pooled_room(line):
             return self._miss(line, Wait.RESERVATION.value)
+        if cluster.refills and not self._claims.leaves_room_for_refills(line):
+            return self._miss(line, Wait.FAIR_SHARE.value)
         if shape.engine_places:
             return self._release(task, None, Place.ENGINE.value)
         first = cluster.nodes.first_with_room(shape)
@@ -225,6 +227,8 @@ class Rounds:
             ledger.end_claims(line)
             for holder in queue.cluster.reserving:
                 holder.owed = holder.owed or node is None or holder.reservation in (node, None)
+        if queue.cluster.refills and (refills := queue.cluster.refills.get(queue)):
+            refills.popleft()
         if queue.claimant is not None:
             queue.claimant.owed = True
         note_served(line, task, ledger.now_ns)

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from makespan.core.amounts import UNIT, Units, dominant_share, to_resources
+from makespan.core.amounts import UNIT, Need, Units, dominant_share, to_resources
 from makespan.core.nodes import Node, NodeTable, Request, Shape
 from makespan.model.config import QueueConfig
 from makespan.model.events import Resources, TaskKind
@@ -36,8 +36,8 @@ class Task:
     __slots__ = (
         "blocked", "bound_for", "client", "dependents", "deps", "depth", "devices", "entry", "estimate_ns",
         "fingerprint", "habit", "id", "input_bytes", "line", "missing", "node", "order", "overruled",
-        "priority", "rank_ns", "retained_bytes", "sequence", "since_ns", "state", "stream", "wait_reason",
-        "waited_ns",
+        "parent", "priority", "rank_ns", "retained_bytes", "sequence", "since_ns", "state", "stream",
+        "wait_reason", "waited_ns",
     )  # fmt: skip
 
     def __init__(self, task_id: str, client: Client, habit: Habit, line: Line, sequence: int) -> None:
@@ -49,6 +49,7 @@ class Task:
         self.fingerprint = ""
         self.priority = 0
         self.order = 0.0
+        self.parent: Task | None = None
         self.depth = 0
         self.state = WAITING
         self.blocked = False
@@ -179,6 +180,7 @@ class Queue:
         # A large request for which room under the cap is kept.
         self.claimant: Line | None = None
         self.overruns = 0
+        self.past_cap: Task | None = None
         self.picks = 0
         self.served_at = 0
         self.moved_ns = 0
@@ -265,6 +267,8 @@ class Cluster:
         self.reserving: dict[Line, None] = {}
         # Since when the room kept for these is open to all, because nothing was finishing.
         self.lapsed: dict[Line, int] = {}
+        # Room that a queue's generators have just left and that it has not taken again, and until when.
+        self.refills: dict[Queue, deque[tuple[int, Need]]] = {}
         # Tasks that run on a node unknown to us, and the recent peaks of that.
         self.floating: Units = {}
         self.floating_peaks: tuple[Units, Units] = ({}, {})

@@ -53,9 +53,10 @@ class Estimator:
             return
         known = self.functions.pop(function) if function in self.functions else FunctionEstimate()
         self.functions[function] = known
-        known.count = min(known.count + 1, _MEAN_SPAN)
+        known.count = known.count + 1 if known.count < _MEAN_SPAN else _MEAN_SPAN
         known.mean_ns += (run_ns - known.mean_ns) // known.count
-        known.longest_ns = max(run_ns, known.longest_ns - (known.longest_ns >> 9))
+        sunk_ns = known.longest_ns - (known.longest_ns >> 9)
+        known.longest_ns = run_ns if run_ns > sunk_ns else sunk_ns
         if output_bytes is not None:
             known.output_bytes = output_bytes
         if peak_memory_bytes is not None:
