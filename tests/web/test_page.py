@@ -226,4 +226,14 @@ def test_the_html_report_stands_alone(ui, pipeline_run, tmp_path):
     for tab, text in (("Functions", "95th percentile"), ("Actors", "Index.add")):
         page.get_by_role("link", name=tab, exact=True).click()
         expect(page.locator("main")).to_contain_text(text)
+    page.get_by_role("link", name="Show on the timeline").click()
+    page.locator("aside").get_by_role("button", name="Index.add").first.click()
+    expect(page.locator("aside h2")).to_contain_text("Index.add")
+    page.keyboard.press("f")
+    eventually(page, lambda: bars_of(page, "Index.add") and not bars_of(page, "clean"))
+    page.keyboard.press("Escape")
+    expect(page.get_by_role("complementary", name="Matches")).to_be_visible()
+    page.keyboard.press("Escape")
+    page.keyboard.press("c")
+    expect(page.get_by_role("complementary", name="Matches")).to_contain_text("evaluate")
     assert page.evaluate("() => performance.getEntriesByType('resource').length") == 0

@@ -60,6 +60,8 @@ def _responses(analysis: Analysis) -> dict[str, Any]:
             )
             responses["curve"] = potential.curve(Scenario())
     tasks = describe_tasks(run, _notable_tasks(run, responses, timelines["timeline"]))
+    for task in tasks:  # the file filters them itself
+        task["critical"] = bool(timelines["timeline"].critical[task["idx"]])
     ids = run.arrays("SELECT task FROM tasks ORDER BY idx")["task"]
     for path, timeline in timelines.items():
         responses[path] = timeline.layout

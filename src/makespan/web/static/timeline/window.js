@@ -77,13 +77,13 @@ export class TimeWindow {
   }
 
   #filterLocally(filter) {
-    const found = new Set(filter.q ? searchReport(filter).map((task) => task.task) : []);
+    // A style knows no ids, errors or actors. The tasks that the report describes do.
+    const found = new Set(filter.q || filter.actor ? searchReport(filter).map((task) => task.task) : []);
     const text = filter.q?.toLowerCase() ?? "";
-    const mark = (code, task) => {
-      const style = this.layout.styles[code & ~MATCH];
-      const hasText = style.name.toLowerCase().includes(text) || found.has(task);
-      return hasText && passes(style, style.name, filter) ? code | MATCH : code & ~MATCH;
-    };
+    const styles = this.layout.styles.map(
+      (style) => style.name.toLowerCase().includes(text) && passes(style, style.name, filter),
+    );
+    const mark = (code, task) => (styles[code & ~MATCH] || found.has(task) ? code | MATCH : code & ~MATCH);
     this.style = this.style.map((code, bar) => mark(code, this.tasks[bar]));
     this.bucketStyle = this.bucketStyle.map((code) => mark(code));
   }
