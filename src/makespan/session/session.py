@@ -27,13 +27,14 @@ from makespan.protocol.native import Welcome
 from makespan.server.embedded import EmbeddedService
 from makespan.session.options import SessionOptions, check_tracing
 from makespan.trace.collector import Collector
-from makespan.trace.journal import Journal
+from makespan.trace.journal import JOURNAL_FOLDER, Journal
 from makespan.trace.recorder import Recorder
 from makespan.trace.store import create_run
 
 _ADAPTERS_BY_MODULE = {"ray": "ray", "distributed": "dask", "pyspark": "spark"}
 _QUERY_HOOK = "makespan.query.auto:install"
 _OTEL_TIMEOUT_S = 10.0
+_SLOW_TO_SEAL_BYTES = 50 << 20
 _DRAIN_S = 3.0
 _HURRIED_DRAIN_S = 0.25
 
@@ -288,6 +289,9 @@ def _seal_elsewhere(folder: Path, keeper: Endpoint | None, *, profiled: bool) ->
     with contextlib.suppress(OSError, ValueError, AttributeError):
         sys.stdout.flush()
     try:
+        journal_bytes = sum(file.stat().st_size for file in (folder / JOURNAL_FOLDER).glob("*"))
+        if journal_bytes > _SLOW_TO_SEAL_BYTES:
+            print(f"makespan: sealing {journal_bytes >> 20} MB of events...", file=sys.stderr, flush=True)
         finished = subprocess.run(
             [sys.executable, "-P", "-m", "makespan.session.conclude"],
             input=msgspec.msgpack.encode((os.fsencode(folder), keeper, profiled)),

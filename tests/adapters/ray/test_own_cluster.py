@@ -44,6 +44,7 @@ def test_nodes_join_and_die(tmp_path):
         open(flag, "w").close()
         assert ray.get(refs) == list(range(10))
         print("RESULT", json.dumps(late.node_id))
+        ray.shutdown()
         cluster.shutdown()
     """
     finished = run_script(write_script(tmp_path, source))

@@ -4,6 +4,8 @@ A runtime environment would do the same, but Ray's prestarted workers cannot ser
 and its setup hook may already be the user's.
 """
 
+from __future__ import annotations  # or the nested function below would need `Any` in the worker
+
 import types
 from typing import Any
 
@@ -41,8 +43,9 @@ def _load(pickled: bytes, job: str, hidden_keywords: tuple[str, ...], missing: t
                 )
             except Exception:
                 pass
-        return pickle.loads(pickled)
-    return wrap(pickle.loads(pickled))
+        wrap = None
+    loaded = pickle.loads(pickled)
+    return wrap(loaded) if wrap else loaded
 
 
 class _Loader:

@@ -45,7 +45,7 @@ class Holder:
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._woken = False
         self._pump: threading.Thread | None = None
-        self._closed = False
+        self.closed = False
         # In a worker: what waits, by the task that submitted it.
         self._children: dict[str | None, dict[str, Entry]] | None = None if is_driver else {}
         self._answers: dict[str, tuple[threading.Event, list[str]]] = {}
@@ -204,7 +204,7 @@ class Holder:
 
     def later(self, chore: Callable[[], None]) -> None:
         """Have the pump do something. Safe in a finaliser."""
-        if not self._closed:
+        if not self.closed:
             self._chores.append(chore)
             self._wake_pump()
 
@@ -214,7 +214,7 @@ class Holder:
         self._watcher.close()
         with self.lock:
             self._absorb()
-            self._closed = True
+            self.closed = True
         self._wake.put(None)
         if self._link is not None:
             self._link.close()
@@ -223,7 +223,7 @@ class Holder:
 
     def on_connected(self) -> None:
         with self.lock:
-            if self._closed or self._link is None:
+            if self.closed or self._link is None:
                 return
             self._absorb()
             self._link.begin()
@@ -345,7 +345,7 @@ class Holder:
             self._wake.put(None)
 
     def _run_pump(self) -> None:
-        while not self._closed:
+        while not self.closed:
             self._wake.get()
             if not self.waiting and (self._loan is not None or not self.connected):
                 with contextlib.suppress(queue.Empty):
@@ -366,7 +366,7 @@ class Holder:
 
     def _pump_once(self) -> None:
         with self.lock:
-            if self._closed:
+            if self.closed:
                 return
             self._absorb()
             while self._chores:

@@ -162,6 +162,8 @@ class Call(Entry):
         return sum(size_bytes for _, size_bytes in places) if places else None
 
     def _on_drop(self) -> None:
+        if self._holder.closed:
+            return  # at exit this module's globals may be gone already
         if self.failure is None:
             self._holder.later(functools.partial(self._holder.send, ResultDropped(self.event.task)))
         elif not self.was_read:
