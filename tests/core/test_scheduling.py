@@ -127,11 +127,13 @@ def test_gpus_count_by_device_and_cpu_work_keeps_off_them():
     assert "needs 3 GPUs and the largest node has 2" in cluster.why(huge)
 
 
-def test_hungry_tasks_are_kept_apart_once_their_peak_is_known():
+@pytest.mark.parametrize("count", [4, 25_000])
+def test_hungry_tasks_are_kept_apart_once_their_peak_is_known(count):
     cluster = cluster_of(nodes=1, resources={"CPU": 2, "memory": 10 << 30})
-    tasks = [cluster.submit("sort", peak_memory_bytes=6 << 30) for _ in range(4)]
-    cluster.run()
-    assert [task.start_s for task in tasks] == [0, 0, 1, 2]
+    for _ in range(count):
+        cluster.submit("sort", peak_memory_bytes=6 << 30)
+    cluster.run(2.5)
+    assert [task.start_s for task in cluster.started] == [0, 0, 1, 2]
 
 
 @pytest.mark.parametrize("chained", [False, True])

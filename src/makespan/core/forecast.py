@@ -21,7 +21,9 @@ _STEPS_PER_EDGE = 8
 _NS_PER_STEP = 50_000
 _MAX_SAVED_STEPS = 10_000_000
 _STEPS_PER_ROUND = 10_000
-_STEPS_PER_SORT = 4
+# New estimates reach a short queue at once, and a long one at a pace that leaves time for decisions.
+_TASKS_PER_SWEEP = 10_000
+_NS_PER_SWEPT_TASK = 100_000
 _MIN_LEARNED_MEMORY_BYTES = 32 << 20
 
 
@@ -37,6 +39,7 @@ class Forecast:
         self._outdated: dict[Job, None] = {}
         self._sweep: deque[Task] = deque()
         self._steps = _STEPS_PER_ROUND
+        self._sweep_tasks = _TASKS_PER_SWEEP
         self._earned_ns: int | None = None
 
     def habit(self, job: Job, function: str) -> Habit:
@@ -109,7 +112,7 @@ class Forecast:
             habit.longest_ns = run_ns
         # A new estimate for a job's only function would sort a long queue into the order that it has.
         has_moved = not habit.typical_ns <= 2 * habit.mean_ns <= 4 * habit.typical_ns
-        if has_moved and (len(job.habits) > 1 or len(job.tasks) <= _STEPS_PER_ROUND):
+        if has_moved and (len(job.habits) > 1 or len(job.tasks) <= _TASKS_PER_SWEEP):
             if max(habit.typical_ns, habit.mean_ns) > SHORT_NS:
                 self._outdated[job] = None
             habit.typical_ns = habit.mean_ns
@@ -146,6 +149,8 @@ class Forecast:
             return None
         if self._earned_ns is not None:
             self._steps += (now_ns - self._earned_ns) // _NS_PER_STEP
+            earned_tasks = (now_ns - self._earned_ns) // _NS_PER_SWEPT_TASK
+            self._sweep_tasks = min(self._sweep_tasks + earned_tasks, _TASKS_PER_SWEEP)
         self._earned_ns = now_ns
         self._steps = min(self._steps, _MAX_SAVED_STEPS)
         floor = max(0, self._steps - _STEPS_PER_ROUND)
@@ -153,6 +158,9 @@ class Forecast:
             if self._pending:
                 self._raise_inputs()
             elif self._sweep:
+                if not self._sweep_tasks:
+                    return now_ns + SECOND // 20
+                self._sweep_tasks -= 1
                 self._estimate_again(self._sweep.popleft())
             elif self._outdated:
                 job = next(iter(self._outdated))
@@ -200,7 +208,6 @@ class Forecast:
         if shape is not task.line.shape:
             self._ledger.reshape(task, shape)
         elif task.state == READY and before != (task.estimate_ns, task.rank_ns):
-            self._steps -= _STEPS_PER_SORT
             self._ledger.sort_in(task)
 
 

@@ -9,6 +9,7 @@ from makespan.core import foreign
 from makespan.core.ahead import Ahead, note_served
 from makespan.core.backstop import Backstop
 from makespan.core.claims import Claims
+from makespan.core.forecast import with_learned_memory
 from makespan.core.ledger import Ledger
 from makespan.core.loans import review_loans
 from makespan.core.nodes import Node
@@ -119,6 +120,13 @@ class Rounds:
         if ledger.now_ns < member.job.gather_until_ns and shape.need and not cluster.asking:
             cluster.wake_at(member.job.gather_until_ns)
             return self._miss(line, Wait.GATHERING.value)
+        if (
+            task.habit.learned_memory
+            and (hungrier := with_learned_memory(cluster, shape, task.habit)) is not shape
+        ):
+            ledger.reshape(task, hungrier)  # a sweep of a long queue comes to its head last
+            cluster.wake_at(ledger.now_ns)
+            return True
         if not cluster.nodes.is_feasible(shape):
             return self._serve_misfit(line, task)
         if member.queue.cap:
