@@ -108,6 +108,13 @@ class Hooks:
         finally:
             self._placing = (None, None)
 
+    def hurry(self, address: str) -> None:
+        """Dask pauses 5 ms between batches to a worker, which a free thread should not sit out."""
+        stream = self._scheduler.stream_comms.get(address)
+        if getattr(stream, "next_deadline", None) is not None:
+            stream.next_deadline = None
+            stream.waker.set()
+
     def unpin(self, ts: Any) -> None:
         self._pinned.pop(ts, None)
 

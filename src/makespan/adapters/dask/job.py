@@ -161,6 +161,8 @@ class Job:
             self._hooks.place(task.ts, decision.node)
             if task.ts.state != "processing":
                 self.touch(task)
+            elif not decision.ahead:
+                self._hooks.hurry(task.ts.processing_on.address)
 
     def _can_run(self, task: Task) -> bool:
         """By the nodes that the service has been told of, since it is a change in them that ends the wait."""
