@@ -1,36 +1,45 @@
-"""Plain Ray programs whose tasks sleep, for `whatif_accuracy`: whatif_programs.py ADDRESS NAME."""
+"""Plain Ray programs whose tasks sleep, for `whatif_accuracy`: whatif_programs.py ADDRESS NAME SCALE."""
 
+import os
 import sys
 import time
 
 import ray
 
+# Workers receive its value with each function.
+SCALE = float(sys.argv[3])
+
 
 @ray.remote
 def step(seconds, *inputs):
-    time.sleep(seconds)
+    time.sleep(SCALE * seconds)
+    return os.getpid()
 
 
 @ray.remote
 def combine(*inputs):
-    time.sleep(0.15)
+    time.sleep(SCALE * 0.15)
 
 
 @ray.remote
 def fan_out(children):
-    time.sleep(0.2)
+    time.sleep(SCALE * 0.2)
     ray.get([step.remote(0.4) for _ in range(children)])
-    time.sleep(0.2)
+    time.sleep(SCALE * 0.2)
 
 
 @ray.remote
 class Store:
     def update(self, *inputs):
-        time.sleep(0.06)
+        time.sleep(SCALE * 0.06)
 
 
 def warm_up():
-    ray.get([step.remote(0.5) for _ in range(int(ray.cluster_resources()["CPU"]))])
+    """Uses up the workers that each node starts with."""
+    cpus, workers = int(ray.cluster_resources()["CPU"]), set()
+    for _ in range(8):
+        if len(workers) < cpus:
+            workers.update(ray.get([step.remote(0.5 / SCALE) for _ in range(cpus)]))
 
 
 def long_tail():
@@ -40,7 +49,7 @@ def long_tail():
 def barriers():
     for _ in range(3):
         ray.get([step.remote(0.4) for _ in range(8)])
-        time.sleep(0.25)
+        time.sleep(SCALE * 0.25)
 
 
 def tree():
