@@ -322,3 +322,28 @@ def test_random_graphs_give_valid_schedules_within_grahams_bounds(seed):
             assert all(finish_ns[dep] <= start_ns for dep in deps[task])
         assert timeline.slot.max() <= 1 and timeline.node.max() <= 2
         assert np.sum(timeline.finish_ns - timeline.start_ns) / 1e9 == pytest.approx(now)
+
+
+def test_a_task_that_ends_its_worker_may_take_a_used_one():
+    recording = Recording()
+    recording.task("warm", 0, 2, 3, worker="first", decided=0)
+    recording.task("once1", 0, 3, 4, worker="first", deps=("warm",))
+    recording.task("once2", 0, 6, 7, deps=("once1",), decided=4.001)
+    recording.task("once3", 0, 9, 10, deps=("once2",), decided=7.001)
+    assert makespan_s(recording.predictor(engines={"ray": "2"})) == about(10)
+
+
+def test_a_constructor_does_not_wait_for_the_coroutine_that_it_left_behind():
+    recording = Recording()
+    recording.actor("server", 0)
+    recording.task("call", 2, 2, 3, kind="actor_call", actor="server", parent="server-init")
+    recording.wait("get", 2, 3, "call", task="server-init")
+    recording.task("next", 3, 3, 4, parent="server-init")
+    assert makespan_s(recording.predictor(), zero_overhead=True) == about(4)
+
+
+def test_a_run_whose_policy_is_gone_can_be_replayed_under_another():
+    predictor = serial(2).predictor(policy="gone:Policy")
+    with pytest.raises(UserError, match="this run's policy; --policy names another"):
+        predictor.predict()
+    assert makespan_s(predictor, policy="fifo") == about(2)

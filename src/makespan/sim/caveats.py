@@ -66,6 +66,11 @@ def blind_spots(run: Run, workload: Workload, cluster: Cluster, costs: Costs) ->
         "Waits that were not recorded, such as sleeping between polls: they keep their recorded length.",
         "Other jobs, queues' caps, placement groups and pins to nodes.",
     ]
+    if costs.first_worker_ns > (run.finish_ns - run.start_ns) / 20:
+        said.append(
+            f"How fast workers will start next time. Here one took {costs.first_worker_ns / 1e9:.2g} s, "
+            "which is much of so short a run."
+        )
     if costs.transfer_ns_per_byte is None and any(task.deps for task in workload.tasks):
         said.append("The cost of moving results: this run moved no large one between nodes, so that is free.")
     if run.row("SELECT count(*) AS causes FROM losses")["causes"]:

@@ -243,7 +243,7 @@ class Simulation:
 
     def _arrive(self, index: int) -> None:
         task = self._tasks[index]
-        self._node_list[self.node[index]].admit(index, task.resources, needs_new_worker=task.uses_up_worker)
+        self._node_list[self.node[index]].admit(index, task.resources, needs_new_worker=task.needs_new_worker)
 
     def _begin(self, index: int, delay_ns: int) -> None:
         task = self._tasks[index]
@@ -264,6 +264,8 @@ class Simulation:
 
     def _finish(self, index: int) -> None:
         self.finish_ns[index] = self._clock.now_ns
+        if (afterwards := self._tasks[index].afterwards) is not None:
+            self._plan_step(_Owner(afterwards), 0)
         self._clock.after(self._costs.store_ns[index] if self._costs.store_ns else 0, self._stored, index)
 
     def _stored(self, index: int) -> None:

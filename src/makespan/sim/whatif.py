@@ -185,6 +185,11 @@ class Predictor:
             raise UserError("--unlimited goes with neither --nodes nor --cpus.")
         if scenario.policy is not None:
             load_policy(scenario.policy)
+        elif self._manifest.policy is not None and not scenario.unlimited:
+            try:
+                load_policy(self._manifest.policy)
+            except UserError as error:
+                raise UserError(f"{error} It is this run's policy; --policy names another.") from None
         speedups = {}
         for name, factor in scenario.speedups.items():
             if not MIN_SPEEDUP <= factor <= MAX_SPEEDUP:

@@ -3,6 +3,7 @@
 A script keeps the time that its owner spent by itself, and replaces each wait by what was waited for.
 """
 
+import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -69,10 +70,17 @@ class Task(msgspec.Struct, gc=False):
     resources: Resources
     deps: tuple[int, ...] = ()
     script: Script | None = None
+    # What a thread or coroutine that it left behind did after its end.
+    afterwards: Script | None = None
     # How long before the end of its burst it was submitted.
     burst_lead_ns: int = 0
-    # It needs a new worker, which ends with it.
+    # Its worker ends with it.
     uses_up_worker: bool = False
+
+    @property
+    def needs_new_worker(self) -> bool:
+        """Ray keeps the workers of actors and GPU tasks apart from the rest."""
+        return self.uses_up_worker and (self.actor is not None or "GPU" in self.resources)
 
 
 @dataclass(frozen=True)
@@ -176,7 +184,10 @@ def load_workload(run: Run, can_provide: Callable[[str], bool]) -> Workload:
         done.sort(key=lambda deed: deed[:2])
         if isinstance(owner, int):
             task = tasks[owner]
-            task.script = _script(tasks, done, task.start_ns or 0, task.finish_ns, bursts)
+            inside = bisect.bisect_right(done, task.finish_ns, key=lambda deed: deed[0])
+            task.script = _script(tasks, done[:inside], task.start_ns or 0, task.finish_ns, bursts)
+            if inside < len(done):
+                task.afterwards = _script(tasks, done[inside:], task.finish_ns, done[-1][0], bursts)
         elif any(deed[1] is Action.SUBMIT for deed in done):
             drivers.append(_script(tasks, done, run.start_ns, done[-1][0], bursts))
     actors = {actor: Actor(*facts) for actor, *facts in _rows(run, _ACTORS)}
