@@ -157,3 +157,12 @@ def test_the_manual_is_true(tmp_path, monkeypatch):
         invoke({"runs": runs, "report": report, "compare": compare, "sql": sql}[name], *arguments)
     names = [*json.loads(invoke(report, "--json")), *CAUSES, *typing.get_args(Kind)]
     assert [name for name in names if f"`{name}`" not in page] == []
+
+
+def test_sql_in_a_locale_that_lacks_a_character(slow):
+    result = CliRunner(charset="ascii").invoke(sql.command, [str(slow), "SELECT chr(239) AS letter"])
+    assert (result.exit_code, result.output.split()) == (0, ["letter", "\\xef"])
+    result = CliRunner(charset="ascii").invoke(
+        sql.command, [str(slow), "--json", "SELECT chr(239) AS letter"]
+    )
+    assert json.loads(result.stdout_bytes) == [{"letter": chr(239)}]

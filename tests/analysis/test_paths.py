@@ -209,3 +209,40 @@ def test_any_records_give_a_sound_report(seed):
     assert all(row["slack_s"] >= 0 for row in report["longest_tasks"])
     json.dumps(report, allow_nan=False)
     render_report(report)
+
+
+def test_what_a_task_leaves_running_is_not_storing_its_outputs():
+    analysis = analyse(task("parent", 0, 1, store=0.5), task("late", 4, 1, submit=4, parent="parent"))
+    assert causes(analysis) == {"running": 2, "store": 0.5, "background": 2.5}
+
+
+def test_a_thread_in_a_worker_is_not_the_driver():
+    rounds = [
+        [
+            Submission(f"t{start}", "worker", "poll", at(start)),
+            attempt(f"t{start}", start, 1, process="other"),
+            Span(f"get{start}", "worker", "get", "get", at(start), at(start + 1), awaited=(f"t{start}",)),
+        ]
+        for start in range(5, 10)
+    ]
+    analysis = analyse(Process("worker", "worker"), task("starter", 0, 2), rounds)
+    assert causes(analysis) == {"running": 7, "background": 3}
+    assert figures(analysis) == (7, 7)
+    assert [finding.title for finding in analysis.findings] == [
+        "A worker's background thread gets each poll before it submits the next"
+    ]
+
+
+def test_calls_without_an_end_are_told_apart():
+    def sent(name, actor):
+        return Submission(name, "driver", "Store.put", at(0), "actor_call", actor=actor)
+
+    report = build_report(
+        analyse(
+            [task(name, 0, 1, kind="actor_creation", actor=name) for name in ("killed", "alive")],
+            Actor("killed", "driver", ended_ns=at(1)),
+            [sent("a", "killed"), sent("b", "alive"), sent("c", "foreign"), sent("d", "foreign")],
+        )
+    )
+    counts = {name: count for name, count in report["outcomes"].items() if count}
+    assert counts == {"ok": 2, "actor_ended": 1, "unfinished": 1, "outside": 2}

@@ -2,6 +2,7 @@
 
 A strand is a task or a driver. Each `get` or `wait` cuts its strand into segments, so that "submitted B
 after getting A" costs one edge for A and one for B, and a barrier between n and m tasks costs n + m.
+The threads that a worker runs outside any task count as one more driver, which a task started.
 """
 
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from makespan.analysis.columns import DRIVERS, TaskColumns, load_columns
+from makespan.analysis.columns import DRIVERS, Flags, TaskColumns, load_columns
 from makespan.trace.causality import Integers, topological_order
 from makespan.trace.run import Run
 
@@ -21,7 +22,7 @@ class Edge(IntEnum):
     """Of two edges that let a segment start at the same moment, the later kind is taken for its cause."""
 
     SEQUENCE = 0  # from the segment before, in the same strand
-    SUBMISSION = 1  # from the segment that submitted the task
+    SUBMISSION = 1  # from the segment that submitted the task, or started the thread
     ACTOR = 2  # from the actor's creation, or from the call before on an actor that takes one at a time
     AWAITED = 3  # from a task whose result a `get` or `wait` returned
     DEPENDENCY = 4  # from a task whose result is an argument
@@ -37,6 +38,7 @@ class CausalGraph:
     start_ns: Integers
     finish_ns: Integers
     run_ns: Integers
+    in_worker: Flags
     # By task.
     last_segment: Integers
     # The segments, each after all of its sources.
@@ -89,6 +91,18 @@ SELECT * FROM (
     )
 ) WHERE before IS NOT NULL ORDER BY idx"""
 
+# A worker's threads are taken to come from the last task that began there before they did anything.
+_THREADS = f"""
+WITH began AS (
+    SELECT process, min(time_ns) AS time_ns FROM (
+        SELECT submitter AS process, submit_ns AS time_ns FROM tasks WHERE parent_idx IS NULL
+        UNION ALL SELECT process, start_ns FROM spans WHERE idx IS NULL AND kind IN ('get', 'wait')
+    ) JOIN processes USING (process) WHERE role = 'worker' GROUP BY process
+)
+SELECT d.number - 1 AS driver, arg_max(t.idx, t.start_ns) AS origin, any_value(b.time_ns) AS time_ns
+FROM began b JOIN {DRIVERS} d ON d.submitter = b.process
+JOIN tasks t ON t.process = b.process AND t.start_ns <= b.time_ns GROUP BY d.number ORDER BY d.number"""
+
 _Edges = tuple[Integers, Integers, Integers, Integers]  # source, target, after_ns, released_ns
 
 
@@ -112,6 +126,9 @@ class _Segments:
         np.maximum.at(self.last, blocks["strand"], self.resumed)
 
         self.start_ns = np.concatenate([tasks.start_ns, np.full(drivers, run.start_ns), blocks["finish_ns"]])
+        driver, self.thread_origin, began_ns = run.arrays(_THREADS).values()
+        self.threads = count + driver
+        self.start_ns[self.threads] = np.minimum(began_ns, tasks.finish_ns[self.thread_origin])
         driver_finish_ns = np.full(drivers, run.start_ns)
         by_driver = tasks.submitter < 0
         np.maximum.at(driver_finish_ns, -1 - tasks.submitter[by_driver], tasks.submit_ns[by_driver])
@@ -182,6 +199,7 @@ def build_graph(run: Run, tasks: TaskColumns | None = None) -> CausalGraph:
         segments.start_ns,
         segments.finish_ns,
         segments.run_ns,
+        (segments.task != DRIVER) | np.isin(segments.strand, segments.threads),
         segments.last[:count],
         order,
         source,
@@ -202,7 +220,11 @@ def _find_edges(run: Run, tasks: TaskColumns, segments: _Segments) -> list[_Edge
     consumer, producer = run.arrays("SELECT idx, dep_idx FROM deps WHERE dep_idx IS NOT NULL").values()
     return [
         (previous, segments.resumed, segments.run_ns[previous], segments.finish_ns[previous]),
-        segments.edges_from_moment(submitter, tasks.submit_ns, np.arange(count)),
+        segments.edges_from_moment(
+            np.concatenate([submitter, segments.thread_origin]),
+            np.concatenate([tasks.submit_ns, segments.start_ns[segments.threads]]),
+            np.concatenate([np.arange(count), segments.threads]),
+        ),
         segments.edges_from_result(before, call, tasks.start_ns[call]),
         segments.edges_from_result(awaited, resumed, segments.start_ns[resumed]),
         segments.edges_from_result(producer, consumer, tasks.submit_ns[consumer]),

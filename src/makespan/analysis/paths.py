@@ -20,6 +20,7 @@ CAUSES = {
     "deserialize": "deserialising arguments",
     "running": "running",
     "store": "storing outputs",
+    "background": "in a worker's background thread",
     "driver": "in the driver",
 }
 """Where time goes, in the order in which a task meets them."""
@@ -107,7 +108,8 @@ def observed_path(graph: CausalGraph, tasks: TaskColumns, start_ns: int, finish_
         "fetch": (opens, tasks.start_ns[task] - tasks.deserialize_ns[task]),
         "deserialize": (opens, tasks.start_ns[task]),
         "running": (in_task, np.where(closes, graph.finish_ns[segment], leave_ns)),
-        "store": (in_task, leave_ns),
+        "store": (in_task, tasks.end_ns[task]),
+        "background": (graph.in_worker[segment], leave_ns),
         "driver": (~in_task, leave_ns),
     }
     spent_ns = {}

@@ -75,7 +75,7 @@ def _path(report: Row) -> Iterator[str]:
             (
                 seconds(step["start_s"]),
                 seconds(step["finish_s"] - step["start_s"]),
-                shorten(step["function"] or "(driver)"),
+                shorten(step["function"] or ("(thread)" if "background" in step["by_cause"] else "(driver)")),
                 _brief_id(step["task"]),
                 f"{seconds(spent_s)} {CAUSES[cause]}{reason}",
             )

@@ -30,12 +30,27 @@ SLACK_TABLE = Table(
 _TOTALS = """
 SELECT count(*) FILTER (decided_by = 'service') AS service, count(*) FILTER (decided_by = 'engine') AS engine,
     count(*) FILTER (outcome = 'ok') AS ok, count(*) FILTER (outcome = 'failed') AS failed,
-    count(*) FILTER (outcome = 'cancelled') AS cancelled, count(*) FILTER (outcome IS NULL) AS unfinished,
+    count(*) FILTER (outcome = 'cancelled') AS cancelled, count(*) FILTER (fate = 'unfinished') AS unfinished,
+    count(*) FILTER (fate = 'outside') AS outside, count(*) FILTER (fate = 'actor_ended') AS actor_ended,
     sum(wait_inputs_ns) AS inputs, sum(wait_scheduler_ns) AS scheduler, sum(wait_engine_ns) AS engine_ns,
     sum(wait_mailbox_ns) AS mailbox, sum(wait_worker_ns) AS worker_start, sum(retry_ns) AS retries,
     sum(greatest(0, start_ns - received_ns - coalesce(deserialize_ns, 0))) AS "fetch",
     sum(deserialize_ns) AS deserialize, sum(blocked_ns) AS "get", sum(stored_ns - finish_ns) AS store
-FROM tasks"""
+FROM (
+    SELECT t.*, CASE WHEN outcome IS NOT NULL THEN NULL
+        WHEN kind = 'actor_call' AND attempts = 0 AND a.creation_idx IS NULL THEN 'outside'
+        WHEN a.ended_ns IS NOT NULL THEN 'actor_ended' ELSE 'unfinished' END AS fate
+    FROM tasks t LEFT JOIN actors a USING (actor)
+)"""
+
+OUTCOMES = {
+    "ok": "ok",
+    "failed": "failed",
+    "cancelled": "cancelled",
+    "unfinished": "unfinished",
+    "actor_ended": "not seen to finish before their actor ended",
+    "outside": "sent to other jobs' actors",
+}
 
 _ACTORS = """
 SELECT actor, class_name, node, max_concurrency, calls, restarts, run_ns / 1e9 AS work_s,
@@ -48,7 +63,7 @@ def build_overview(analysis: Analysis) -> Row:
     run = analysis.run
     totals = run.row(_TOTALS)
     decisions = {who: totals.pop(who) for who in ("service", "engine")}
-    outcomes = {outcome: totals.pop(outcome) for outcome in ("ok", "failed", "cancelled", "unfinished")}
+    outcomes = {outcome: totals.pop(outcome) for outcome in OUTCOMES}
     losses = run.rows("SELECT cause, sum(count) AS count FROM losses GROUP BY cause ORDER BY 2 DESC, 1")
     reasons = run.rows(
         """SELECT wait_reason, sum(wait_scheduler_ns) / 1e9 AS total_s FROM tasks

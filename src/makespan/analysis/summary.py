@@ -8,7 +8,7 @@ from typing import TextIO
 from makespan.analysis.explain import Analysis
 from makespan.analysis.measures import Row
 from makespan.analysis.paths import CAUSES
-from makespan.analysis.report import build_overview
+from makespan.analysis.report import OUTCOMES, build_overview
 from makespan.analysis.text import counted, percent, printable, scheduling, seconds, table
 from makespan.trace.run import open_run
 from makespan.trace.store import runs_folder
@@ -46,7 +46,8 @@ def headline_rows(overview: Row) -> list[tuple[str, str]]:
     if overview["incomplete"]:
         why = {"running": "it is still running", "killed": "the program was killed"}
         rows.append(("incomplete", why.get(run["state"], f"the program exited with {run['exit_code']}")))
-    troubled = [f"{count:,} {name}" for name, count in overview["outcomes"].items() if count and name != "ok"]
+    outcomes = overview["outcomes"].items()
+    troubled = [f"{count:,} {OUTCOMES[name]}" for name, count in outcomes if count and name != "ok"]
     rows.append(("tasks", f"{overview['tasks']:,}" + (f" ({', '.join(troubled)})" if troubled else "")))
     if overview["tasks"]:
         use = f"{overview['actual_parallelism']:,.1f} reached"

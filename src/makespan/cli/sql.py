@@ -1,5 +1,6 @@
 """`makespan sql`."""
 
+import io
 import sys
 
 import click
@@ -31,4 +32,6 @@ def command(arguments: tuple[str, ...], as_json: bool, as_csv: bool, tables: boo
         with working("Running the query"):
             result = sql.execute(run, query)
         write = sql.write_json if as_json else sql.write_csv if as_csv else sql.write_text
+        if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack some of the run's characters
+            sys.stdout.reconfigure(encoding="utf-8" if as_json else None, errors="backslashreplace")
         write(result, sys.stdout)

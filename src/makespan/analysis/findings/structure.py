@@ -69,9 +69,9 @@ def get_in_a_loop(measures: Measures) -> Iterator[Finding]:
     sequence, submission, awaited = map(graph.edges, (Edge.SEQUENCE, Edge.SUBMISSION, Edge.AWAITED))
     previous = np.full(len(graph.task), -1)
     previous[graph.target[sequence]] = graph.source[sequence]
-    submitted_in = np.zeros(graph.task_count, np.int64)
+    submitted_in = np.zeros(len(graph.task), np.int64)
     submitted_in[graph.target[submission]] = graph.source[submission]
-    submissions = np.bincount(submitted_in, minlength=len(graph.task))
+    submissions = np.bincount(submitted_in[: graph.task_count], minlength=len(graph.task))
 
     task, resumed = graph.task[graph.source[awaited]], graph.target[awaited]
     is_round = (submitted_in[task] == previous[resumed]) & (
@@ -94,12 +94,18 @@ def get_in_a_loop(measures: Measures) -> Iterator[Finding]:
     round_ns[task] = graph.start_ns[resumed] - tasks.submit_ns[task]
     for function in largest(measures.sum_by_function(round_ns)):
         looped = task[tasks.function[task] == function]
+        # Loops in different strands run side by side, so only the longest counts.
+        _, strand = np.unique(tasks.submitter[looped], return_inverse=True)
+        looped = looped[strand == np.argmax(np.bincount(strand, round_ns[looped]))]
         if len(looped) < _LEAST_ROUNDS:
             continue
         name, total_s = tasks.function_names[function], float(round_ns[looped].sum()) / 1e9
         together_s = max(float(round_ns[looped].max()) / 1e9, total_s / measures.width)
         parent = int(tasks.submitter[looped[0]])
-        who = "The driver" if parent < 0 else shorten(tasks.function_names[tasks.function[parent]])
+        if parent >= 0:
+            who = shorten(tasks.function_names[tasks.function[parent]])
+        else:
+            who = "A worker's background thread" if graph.in_worker[submitted_in[looped[0]]] else "The driver"
         yield Finding(
             "serial_driver",
             f"{who} gets each {shorten(name)} before it submits the next",

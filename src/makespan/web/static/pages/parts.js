@@ -17,6 +17,7 @@ export const CAUSE_COLOURS = {
   store: "var(--series-2)",
   get: "color-mix(in srgb, var(--series-2) 45%, var(--surface))",
   inputs: "var(--border)",
+  background: "color-mix(in srgb, var(--muted) 50%, var(--surface))",
   driver: "var(--muted)",
 };
 
