@@ -37,7 +37,7 @@ def scan_and_group(path):
 
 
 def interleave(variants, runs):
-    """Median seconds of each, after a round to warm up. The order turns, so that none always runs first."""
+    """Each round's seconds, after one to warm up. The order turns, so that none always runs first."""
     names = list(variants)
     times_s = {name: [] for name in names}
     for run in range(runs + 1):
@@ -45,7 +45,16 @@ def interleave(variants, runs):
             start_s = time.perf_counter()
             variants[name]()
             times_s[name].append(time.perf_counter() - start_s)
-    return {name: statistics.median(own[1:]) for name, own in times_s.items()}
+    return {name: own[1:] for name, own in times_s.items()}
+
+
+def medians(times_s):
+    return {name: statistics.median(own) for name, own in times_s.items()}
+
+
+def median_ratio(numerators, denominators):
+    """Within rounds, so that a drift in the machine's speed cancels."""
+    return statistics.median(top / bottom for top, bottom in zip(numerators, denominators, strict=True))
 
 
 def tracing_cost(path, runs):
@@ -66,8 +75,10 @@ def tracing_cost(path, runs):
         times_s = interleave(
             variants | {"counters": lambda: traced("0"), "detail": lambda: traced("1")}, runs
         )
-    costs = {f"{name}_cost": times_s[name] / times_s["stock"] - 1 for name in ("counters", "detail")}
-    return {"seconds": times_s} | costs
+    costs = {
+        f"{name}_cost": median_ratio(times_s[name], times_s["stock"]) - 1 for name in ("counters", "detail")
+    }
+    return {"seconds": medians(times_s)} | costs
 
 
 @contextlib.contextmanager
@@ -107,7 +118,8 @@ def rank_speedup(kind, path, runs):
         times_s = interleave({"stock": stock, "ranks": ranks}, runs)
     if leads:
         assert_frame_equal(results["ranks"], results["stock"], check_row_order=False)
-        print("RESULT", json.dumps({"seconds": times_s, "speedup": times_s["stock"] / times_s["ranks"]}))
+        speedup = median_ratio(times_s["stock"], times_s["ranks"])
+        print("RESULT", json.dumps({"seconds": medians(times_s), "speedup": speedup}))
 
 
 def wait_without_spinning():
@@ -132,7 +144,7 @@ def in_single_threaded_processes(kind, path, runs):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.queries", description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--rows", type=int, default=30_000_000)
+    parser.add_argument("--rows", type=int, default=16_000_000)
     parser.add_argument("--engines", nargs="*", choices=ENGINES, default=ENGINES)
     parser.add_argument("--inner", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -143,11 +155,13 @@ def main():
     print(f"writing {options.rows:,} rows", file=sys.stderr)
     write_data(path, options.rows)
     print("tracing", file=sys.stderr)
-    results = {"rows": options.rows, "tracing": tracing_cost(path, 2 * options.runs)}
+    results = {"rows": options.rows, "tracing": tracing_cost(path, 3 * options.runs)}
+    print(results["tracing"], file=sys.stderr)
     del os.environ["MAKESPAN_LOG_TRACES"]
     for kind in options.engines:
         print(f"two ranks on {kind}", file=sys.stderr)
         results[kind] = in_single_threaded_processes(kind, path, options.runs)
+        print(results[kind], file=sys.stderr)
     print(json.dumps(results, indent=1))
 
 

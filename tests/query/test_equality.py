@@ -1,8 +1,10 @@
 """Whatever the plan and the data, ranks give what plain Polars gives."""
 
 import os
+import tempfile
 from datetime import date
 from decimal import Decimal
+from pathlib import Path
 
 import polars as pl
 import pytest
@@ -96,6 +98,7 @@ AGGREGATES = [
     pl.lit(1),
     pl.sum_horizontal(c("i", "w")).sum(),
     c("i", "w").max(),
+    pl.nth(2).max(),
 ]
 
 
@@ -235,3 +238,53 @@ def test_joins_without_equal_keys_and_with_itself(query, kind, engine):
         "self": narrow.filter(c.i > 0).join(narrow.filter(c.w < 2), on="s"),
     }
     check(joined[kind], engine, ordered=False)
+
+
+# Together they make a hive column an integer, a float, a date, a boolean, a string or null.
+HIVE_VALUES = ["1", "02", "2.5", "2020-01-01", "true", "a%20b", "__HIVE_DEFAULT_PARTITION__"]
+AFTER_SCANS = [
+    lambda q: q,
+    lambda q: q.select(pl.len()),
+    lambda q: q.select(pl.last()),
+    lambda q: q.filter(c.a % 3 == 1),
+    lambda q: q.filter(pl.last().is_null() | pl.last().cast(pl.String).str.contains("2")),
+    lambda q: q.filter(pl.first() > 6),
+    lambda q: q.slice(3, 5),
+    lambda q: q.tail(4),
+    lambda q: q.group_by("s", maintain_order=True).agg(c.a.sum(), pl.len()),
+]
+
+
+@many
+@given(
+    st.sampled_from(["parquet", "parquet", "csv", "ipc", "ndjson"]),
+    st.lists(st.tuples(st.sampled_from(HIVE_VALUES), st.sampled_from([5, 0, 1, 12])), min_size=1, max_size=5),
+    st.fixed_dictionaries(
+        {},
+        optional={
+            "n_rows": st.sampled_from([7, 0, 100]),
+            "row_index_name": st.just("row"),
+            "row_index_offset": st.just(3),
+            "include_file_paths": st.just("file"),
+        },
+    ),
+    st.sampled_from(["folder", "pattern", "reversed", "repeated"]),
+    st.sampled_from([32, 1]),
+    st.sampled_from(AFTER_SCANS),
+    ENGINES,
+)
+def test_scans_of_hive_paths_by_file_and_row_group(kind, files, options, naming, most_footers, then, engine):
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("makespan.query.sources._MAX_FOOTERS_READ", most_footers)
+        paths = []
+        for position, (value, height) in enumerate(files):
+            paths.append(Path(folder, f"part={value}", f"{position}.{kind}"))
+            paths[-1].parent.mkdir(exist_ok=True)
+            rows = pl.select(a=pl.int_range(height) + position * 100).with_columns(
+                s=pl.format("s{}", c.a % 3)
+            )
+            getattr(rows, f"write_{kind}")(paths[-1], **({"row_group_size": 3} if kind == "parquet" else {}))
+        named = {"folder": folder, "pattern": f"{folder}/*/*", "reversed": paths[::-1], "repeated": paths * 2}
+        if kind in ("parquet", "ipc"):
+            options = options | {"hive_partitioning": True}
+        check(then(getattr(pl, f"scan_{kind}")(named[naming], **options)), engine, ordered=True)

@@ -88,6 +88,20 @@ def test_a_group_by_moves_only_partial_aggregates():
     assert sum(shuffle.rows_out for shuffle in actors(records, "Shuffle")) == 3 * 7
 
 
+@pytest.mark.parametrize("key", [c.a, c.k, c.b, (c.a % 2).alias("b")], ids=str)
+def test_selectors_choose_the_columns_that_polars_chooses_beside_a_key(key):
+    groups = ROWS.lazy().select("k", "a", b=c.a * 100).group_by(key)
+    for chosen in (pl.first(), pl.nth(1), pl.last(), pl.all(), c("b", "k"), pl.selectors.numeric()):
+        assert not run(groups.agg(chosen.sum().name.suffix("_sum")), ordered=False).reasons()
+
+
+def test_rows_that_a_slice_leaves_out_cannot_fail_the_query():
+    narrowed = ROWS.lazy().with_columns(c.a.cast(pl.UInt8))
+    assert "its slice leaves out" in run(narrowed.head(3)).reasons()[0]
+    with pytest.raises(pl.exceptions.InvalidOperationError):
+        narrowed.head(500).collect(engine=SerialEngine())
+
+
 def test_top_k_moves_only_each_ranks_best():
     records = run(ROWS.lazy().sort("a", descending=True).head(5))
     assert [gather.rows_out for gather in actors(records, "Gather")] == [15]

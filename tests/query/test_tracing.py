@@ -61,6 +61,14 @@ def test_a_failed_query_is_recorded_and_still_raises():
     assert records.tables["queries"][0].error.startswith("InvalidOperationError")
 
 
+@pytest.mark.parametrize("engine", [LocalEngine, SerialEngine])
+def test_a_plan_that_polars_cannot_describe_still_runs(engine):
+    forever = pl.lit(2**31 - 1, pl.Int32).cast(pl.Date)
+    with recording() as records:
+        assert_frame_equal(ROWS.lazy().filter(c.a.cast(pl.Date) < forever).collect(engine=engine()), ROWS)
+    assert [(query.result_rows, query.error) for query in records.tables["queries"]] == [(1000, None)]
+
+
 @pytest.fixture
 def logged():
     stream = io.StringIO()
@@ -152,6 +160,21 @@ def test_an_unchanged_script_has_its_lazy_queries_recorded_on_the_engine_it_chos
     assert len(job.report()["queries"]) == 4
 
 
+def test_an_unchanged_script_gets_polars_warnings_at_its_own_lines(tmp_path):
+    source = """
+        import warnings, polars as pl
+        rows = pl.LazyFrame({"a": [1]})
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("default")
+            rows.filter(pl.col("a") == None).collect()
+            rows.filter(pl.col("a") == None).collect()
+            pl.collect_all([rows.filter(pl.col("a") == None)])
+        print([(item.filename == __file__, item.lineno) for item in caught])
+    """
+    script = write_script(tmp_path, source)
+    assert run_script(script).stdout == "[(True, 6), (True, 7), (True, 8)]\n"
+
+
 def test_when_the_self_test_fails_queries_run_untraced_with_one_warning(tmp_path):
     source = """
         import polars as pl
@@ -165,16 +188,28 @@ def test_when_the_self_test_fails_queries_run_untraced_with_one_warning(tmp_path
     assert job.stdout == "2 2 0\n" and len(job.warnings) == 1 and "untraced" in job.warnings[0]
 
 
-def test_nvtx_ranges_surround_spans_and_queries(tmp_path):
+def test_nvtx_ranges_surround_tasks_spans_queries_and_stages(tmp_path):
     source = """
-        import makespan, nvtx, polars as pl
-        start_range = nvtx.start_range
+        import contextlib, makespan, nvtx, polars as pl
+        from makespan.adapters import process
+        from tests.query.support import SerialEngine
+        start_range, end_range = nvtx.start_range, nvtx.end_range
         nvtx.start_range = lambda name, domain: print(domain, name) or start_range(name, domain=domain)
-        with makespan.span("load"):
-            pl.LazyFrame({"a": [1]}).collect()
+        nvtx.end_range = lambda started: print("end") or end_range(started)
+        rows = pl.LazyFrame({"a": [1]})
+        (job,) = process._processes_by_job.values()
+        task = job.begin("t", "fails")
+        with contextlib.suppress(KeyError), job.running(task), makespan.span("load"):
+            rows.collect()
+            raise KeyError
+        job.end(task)
+        rows.collect(engine=SerialEngine(1))
     """
-    job = run_script(write_script(tmp_path, source))
-    assert job.stdout == "makespan load\nmakespan query job.py:6\n"
+    job = run_script(write_script(tmp_path, source), env={"PYTHONPATH": str(ROOT)})
+    assert job.stdout.splitlines() == [
+        *("makespan fails", "makespan load", "makespan query job.py:12", "end", "end", "end"),
+        *("makespan polars_stage_0 rank 0", "end"),
+    ]
 
 
 def test_the_manuals_examples_run(tmp_path):

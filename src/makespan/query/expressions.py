@@ -1,6 +1,6 @@
 """Which expressions give the same answer on parts of the data. What is not listed here does not."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import polars as pl
@@ -172,13 +172,15 @@ def output_schema(expression: pl.Expr, schema: pl.Schema) -> pl.Schema:
     return pl.LazyFrame(schema=schema).select(expression).collect_schema()
 
 
-def expand(tree: Tree, schema: pl.Schema, excluded: tuple[str, ...] = ()) -> list[Tree]:
-    """One expression for each output of a listed one."""
+def expand(tree: Tree, schema: pl.Schema, keys: Sequence[pl.Expr] = ()) -> list[Tree]:
+    """One expression for each output of a listed one, which may aggregate the groups of `keys`."""
     selectors = [part for part in _descendants(tree) if _name(part) == "Selector"]
     if not selectors:
         return [tree]
-    visible = pl.Schema({name: dtype for name, dtype in schema.items() if name not in excluded})
-    columns = output_schema(dsl.to_expression(selectors[0]), visible).names()
+    # Some selectors pass over a group's keys and some do not, so Polars is asked.
+    chosen, empty = dsl.to_expression(selectors[0]).name.prefix(_CHOSEN_MARK), pl.LazyFrame(schema=schema)
+    names = (empty.group_by(keys).agg(chosen) if keys else empty.select(chosen)).collect_schema().names()
+    columns = [name.removeprefix(_CHOSEN_MARK) for name in names[len(keys) :]]
     # A horizontal function takes all of a selector's columns at once.
     folds = any(_name(part).endswith("Horizontal") or _name(part) in _FOLDING for part in _descendants(tree))
     if len(selectors) > 1 or folds:
@@ -192,6 +194,7 @@ def expand(tree: Tree, schema: pl.Schema, excluded: tuple[str, ...] = ()) -> lis
     return [with_column(tree, column) for column in columns]
 
 
+_CHOSEN_MARK = "__makespan_chosen_"
 _FOLDING = ("Coalesce", "AsStruct", "ListExpr.Concat", "StringExpr.Format")
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import re
 import sys
 import threading
@@ -17,6 +18,11 @@ from makespan.model.errors import warn_once
 # Tested: from the first up to, but without, the second.
 SUPPORTED_VERSIONS = ((2, 2), (2, 3))
 _OBSERVER_MODULE = "polars_nanook"
+_LIBRARY_FILES = (
+    os.path.dirname(__file__) + os.sep,
+    os.path.dirname(pl.__file__) + os.sep,
+    contextlib.__file__,
+)
 
 BaseEngine: Any = pl.StreamingEngine
 """Implements sinks and `execute` on top of `collect`, and runs everything else in this process."""
@@ -88,9 +94,19 @@ def collect(
 ) -> Any:
     """As stock Polars would, past our own patch and whatever engine the user made the default."""
     run = _stock_collect_all if isinstance(frames, list) else _stock_collect
-    with _observing(observation) if observation else contextlib.nullcontext():
-        engine = _Engine(engine_name, observation is not None)
-        return run(engine, frames, optimizations=optimizations or pl.QueryOptFlags(), **arguments)
+    arguments["optimizations"] = optimizations or pl.QueryOptFlags()
+    if observation is not None:
+        try:
+            with _observing(observation):
+                return run(_Engine(engine_name, observed=True), frames, **arguments)
+        except pl.exceptions.PanicException:
+            # Polars cannot describe every plan that it can run, such as one with a date beyond its calendar.
+            if any(observation._plans):  # it had begun to run
+                raise
+    result = run(_Engine(engine_name, observed=False), frames, **arguments)
+    if observation is not None:
+        warn_once("polars-plan", "Polars panicked on describing a plan. The query ran without counters.")
+    return result
 
 
 @functools.cache
@@ -152,6 +168,19 @@ def divert_queries(run: Callable[[Any, Any, str], Any]) -> None:
         return method
 
     _LocalEngine.collect, _LocalEngine.collect_all = divert(_stock_collect), divert(_stock_collect_all)
+    # Otherwise Polars' warnings would name our frames, and Python would show only the first of them.
+    sys.modules["polars._warnings"].find_stacklevel = lambda: program_frame()[1] - 1  # type: ignore[attr-defined]
+
+
+def program_frame() -> tuple[types.FrameType, int]:
+    """The innermost frame that is neither ours nor Polars', and how many lie within it."""
+    frame, depth = sys._getframe(), 0
+    while frame.f_back is not None and (
+        frame.f_code.co_filename.startswith(_LIBRARY_FILES)
+        or frame.f_code.co_qualname.startswith("singledispatch.")
+    ):
+        frame, depth = frame.f_back, depth + 1
+    return frame, depth
 
 
 def scan_paths(scan: pl.LazyFrame) -> list[str]:

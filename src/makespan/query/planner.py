@@ -141,7 +141,7 @@ class _Planner:
             for tree in trees:
                 expressions.require_row_wise(tree, rows.schema)
             return _apply(node, schema, rows)
-        partials, merges = _split_aggregates(trees, rows.schema, schema, keys=())
+        partials, merges = _split_aggregates(trees, rows.schema, schema, keys=[])
         merged = _gather(rows.then(lambda frame: frame.select(partials))).then(
             lambda frame: frame.select(merges)
         )
@@ -166,8 +166,8 @@ class _Planner:
     ) -> Spread:
         if body["predicates"]:
             raise Unsafe("it filters groups")
-        names = tuple(schema.names()[: len(keys)])
-        partials, merges = _split_aggregates(body["aggs"], rows.schema, schema, names)
+        names = schema.names()[: len(keys)]
+        partials, merges = _split_aggregates(body["aggs"], rows.schema, schema, keys)
         ordered, by_name = body["maintain_order"], [_column(name) for name in names]
         partial = rows.then(lambda frame: frame.group_by(keys, maintain_order=ordered).agg(partials))
         moved = _gather(partial) if ordered else self._shuffle([partial], [by_name])[0]
@@ -372,7 +372,7 @@ def _sort_keys(node: Node, schema: pl.Schema) -> list[pl.Expr]:
 
 
 def _split_aggregates(
-    trees: list[Tree], input_schema: pl.Schema, schema: pl.Schema, keys: tuple[str, ...]
+    trees: list[Tree], input_schema: pl.Schema, schema: pl.Schema, keys: list[pl.Expr]
 ) -> tuple[list[pl.Expr], list[pl.Expr]]:
     aggregation = Aggregation(input_schema, grouped=bool(keys))
     merges = [

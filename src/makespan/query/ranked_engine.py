@@ -77,6 +77,11 @@ class RankedEngine(LocalEngine, abc.ABC):
             return self._collect_in_stages(frame, optimizations)
         except (dsl.Unsupported, tasks.TypeMismatch) as reason:
             note = f"It ran in one process: {getattr(reason, 'cause', reason)}."
+        except pl.exceptions.PolarsError:
+            # Every rank computes candidates for a slice, from rows that plain Polars may never look at.
+            if not any(node.kind == "Slice" for node in dsl.walk(dsl.parse(frame))):
+                raise
+            note = "It ran in one process: a rank failed, perhaps on rows that its slice leaves out."
         return self._collect_here(frame, optimizations, note)
 
     def _collect_here(self, frame: pl.LazyFrame, optimizations: Any, note: str | None) -> pl.DataFrame:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 import time
 import uuid
 from collections.abc import Iterator
@@ -19,12 +18,6 @@ from makespan.query.ranges import nvtx_range
 from makespan.trace import context
 from makespan.trace.records.queries import Query, QueryActor, QueryEvaluation
 from makespan.trace.records.tasks import Span
-
-_LIBRARY_FOLDERS = (
-    os.path.dirname(__file__) + os.sep,
-    os.path.dirname(pl.__file__) + os.sep,
-    contextlib.__file__,
-)
 
 
 def current_place(query: str, stage: int = 0, rank: int = 0) -> Place:
@@ -129,7 +122,5 @@ def _harmless() -> Iterator[None]:
 
 
 def _caller() -> str:
-    frame = sys._getframe()
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
-        frame = frame.f_back
+    frame, _ = hooks.program_frame()
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
