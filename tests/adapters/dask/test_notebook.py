@@ -11,7 +11,7 @@ def work(number):
     with makespan.span("step"):
         return number
 
-client = Client(processes=False, threads_per_worker=2, host="127.0.0.1", dashboard_address=None)
+client = Client(processes=False, protocol="tcp", host="127.0.0.1", dashboard_address=None)
 scheduler = client.cluster.scheduler
 before = set(vars(scheduler)), set(scheduler.plugins), dict(vars(Client))
 for name in ("first", "second"):

@@ -156,6 +156,7 @@ def test_another_master_is_only_recorded(running):
     running.call("restart_as_on_another_master")
     assert running.call("fail_once") == [0, 1, 2]
     assert running.finish() == 0
-    assert "makespan only records it" in running.output
+    (warning,) = re.findall("makespan: warning.*Spark.*", running.output)
+    assert "makespan only records it" in warning
     tasks = running.rows("FROM tasks WHERE task LIKE 'app3-%'")
     assert [(task["outcome"], task["decided_by"]) for task in tasks] == [("ok", "engine")] * 3

@@ -2,7 +2,7 @@
 
 From Java: `executors`, `stage`, `pending`, `launched`, `freed`, `needless` and `closed` come straight from
 the scheduler; `event` is a line of Spark's event log; then `tick`, `fault` and `end`.
-To Java: `hold`, and `place` with a stage, index and executor for each task.
+To Java: `hold`, `finish`, and `place` with a stage, index and executor for each task.
 """
 
 import contextlib
@@ -38,6 +38,7 @@ class Bridge:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._socket: socket.socket | None = None
         self._ended = threading.Event()
+        self._writing = threading.Lock()
         self.port = self._listener.getsockname()[1]
         self.token = secrets.token_hex(16)
 
@@ -57,8 +58,11 @@ class Bridge:
     def connect(self) -> None:
         self._job.connect()
 
-    def wait_for_end(self) -> None:
-        self._ended.wait(_TIMEOUT_S)
+    def finish(self) -> None:
+        """Return once the last events are recorded."""
+        self._write("finish")
+        if not self._ended.wait(_TIMEOUT_S):
+            warn_once("spark-end", "Spark's JVM does not answer, so the run may lack its last tasks.")
 
     def close(self) -> None:
         """Java gives its tasks back to Spark when the connection ends."""
@@ -71,7 +75,7 @@ class Bridge:
 
     def _write(self, line: str) -> None:
         if self._socket is not None:
-            with contextlib.suppress(OSError):  # the reader finds out
+            with self._writing, contextlib.suppress(OSError):  # the reader finds out
                 self._socket.sendall(f"{line}\n".encode())
 
     def _read(self, stream: BinaryIO) -> None:

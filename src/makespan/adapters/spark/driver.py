@@ -19,7 +19,6 @@ from makespan.model.errors import UserError, warn_once
 from makespan.trace.context import Options, current_options
 
 _SCHEDULED_MASTERS = re.compile(r"local(\[.*\])?|local-cluster\[.*\]|spark://.+")
-_LAST_EVENTS_TIMEOUT_MS = 10_000
 
 
 class Driver:
@@ -88,8 +87,7 @@ class Driver:
         scala_context = context._jsc.sc()
         java_bridge = _construct(context, loader, "Bridge", scala_context, bridge.port, bridge.token)
         bridge.accept()
-        self._detaching.callback(bridge.wait_for_end)
-        self._detaching.callback(java_bridge.finish, _LAST_EVENTS_TIMEOUT_MS)
+        self._detaching.callback(bridge.finish)
         if places:
             try:
                 _construct(
@@ -124,6 +122,7 @@ def _class_loader(context: Any, names: tuple[str, ...]) -> Any:
 
 
 def _construct(context: Any, loader: Any, name: str, *arguments: object) -> Any:
+    """Call no method of the result: Py4J caches methods by the class's name, whichever loader it is from."""
     boxed = context._gateway.new_array(context._jvm.java.lang.Object, len(arguments))
     for position, argument in enumerate(arguments):
         boxed[position] = argument

@@ -23,6 +23,7 @@ import org.apache.spark.util.JsonProtocol;
 public final class Bridge extends SparkFirehoseListener {
   private static final String QUEUE = "makespan";
   private static final long TICK_MS = 1000;
+  private static final long LAST_EVENTS_TIMEOUT_MS = 10_000;
 
   private final SparkContext context;
   private final Socket socket;
@@ -61,9 +62,9 @@ public final class Bridge extends SparkFirehoseListener {
   }
 
   /** Ends the stream with the number of events that Spark's listener bus dropped. */
-  public void finish(long timeoutMs) {
+  private void finish() {
     try {
-      context.listenerBus().waitUntilEmpty(timeoutMs);
+      context.listenerBus().waitUntilEmpty(LAST_EVENTS_TIMEOUT_MS);
     } catch (Exception behind) {
       send("fault\tsome of its last events are missing");
     }
@@ -92,7 +93,10 @@ public final class Bridge extends SparkFirehoseListener {
 
   private void read() {
     try (BufferedReader in = new BufferedReader(new InputStreamReader(socket.getInputStream(), UTF_8))) {
-      for (String line; (line = in.readLine()) != null; ) onLine.accept(line);
+      for (String line; (line = in.readLine()) != null; ) {
+        if (line.equals("finish")) finish();
+        else onLine.accept(line);
+      }
     } catch (IOException gone) {
       // The same as the end of the stream.
     } finally {
