@@ -13,7 +13,7 @@ from makespan.trace.context import is_sampled
 from makespan.trace.journal import Journal
 from makespan.trace.recorder import Recorder
 from makespan.trace.records.tasks import Submission
-from makespan.trace.uplink import Uplink
+from makespan.trace.uplink import Uplink, ask_for_drain
 
 
 def lines(folder, table):
@@ -43,6 +43,19 @@ def test_a_drain_fetches_what_a_worker_still_has(tmp_path, collector):
     (clock,) = lines(tmp_path, "clocks")
     assert abs(clock["offset_ns"]) <= clock["round_trip_ns"]
     worker.close()
+
+
+def test_one_worker_can_have_another_drained(tmp_path, collector, monkeypatch):
+    monkeypatch.setattr("makespan.trace.recorder.FLUSH_INTERVAL_S", 600)
+    monkeypatch.setattr("makespan.protocol.collection.HURRIED_DRAIN_S", 60)
+    endpoint = collector.listen("127.0.0.1")
+    doomed = Recorder(Uplink(endpoint, "doomed"), "doomed")
+    doomed.record(Submission("first", "doomed", "f", 1))
+    doomed.flush()
+    doomed.record(Submission("last", "doomed", "f", 2))
+    ask_for_drain(endpoint)
+    assert [row["task"] for row in lines(tmp_path, "submissions")] == ["first", "last"]
+    doomed.close()
 
 
 def test_strangers_write_nothing(tmp_path, collector):

@@ -15,8 +15,8 @@ class Host(Protocol):
         Returns the settings to send to the job's other processes.
         """
 
-    def drain(self, *, hurried: bool = False) -> None:
-        """Fetch the workers' last records before the engine stops them. `hurried` is for mid-job."""
+    def drain(self) -> None:
+        """Fetch the workers' last records. Call it before the engine stops them."""
 
     def configure_tracing(self, backend: str | None, sampling_rate: float | None) -> None:
         """Apply the tracing arguments that the program gave to its engine. None changes nothing."""

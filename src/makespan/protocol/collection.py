@@ -4,6 +4,9 @@ import msgspec
 
 from makespan.protocol.framing import ProtocolError, frame
 
+# How long a program that kills one of its processes waits for that one's last records.
+HURRIED_DRAIN_S = 0.25
+
 
 class _Message(msgspec.Struct, array_like=True):
     pass
@@ -33,7 +36,11 @@ class Drain(_Message, tag="drain"):
     round: int
 
 
-Message = Join | Lines | AskTime | Time | Drain
+class AskDrain(_Message, tag="ask-drain"):
+    """From a process that is about to kill another. The session drains all, and then hangs up."""
+
+
+Message = Join | Lines | AskTime | Time | Drain | AskDrain
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 

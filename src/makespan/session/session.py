@@ -35,8 +35,6 @@ _ADAPTERS_BY_MODULE = {"ray": "ray", "distributed": "dask", "pyspark": "spark"}
 _QUERY_HOOK = "makespan.query.auto:install"
 _OTEL_TIMEOUT_S = 10.0
 _SLOW_TO_SEAL_BYTES = 50 << 20
-_DRAIN_S = 3.0
-_HURRIED_DRAIN_S = 0.25
 
 _active: "Session | None" = None
 
@@ -129,9 +127,9 @@ class Session:
                 self._listen("127.0.0.1")
             return self._process.settings
 
-    def drain(self, *, hurried: bool = False) -> None:
+    def drain(self) -> None:
         if os.getpid() == self._pid:
-            self._collector.drain(_HURRIED_DRAIN_S if hurried else _DRAIN_S, hurried=hurried)
+            self._collector.drain()
 
     def configure_tracing(self, backend: str | None, sampling_rate: float | None) -> None:
         settings = self._process.settings

@@ -5,6 +5,7 @@ import hmac
 import secrets
 import selectors
 import socket
+import sys
 import threading
 import time
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from makespan.trace.recorder import Recorder
 
 _MAX_JOIN_BYTES = 1024
 _JOIN_TIMEOUT_S = 30.0
+_DRAIN_S = 3.0
 
 
 @dataclass(eq=False)
@@ -53,7 +55,7 @@ class Collector:
             self._endpoints[host] = Endpoint(host, listener.getsockname()[1], self._token)
         return self._endpoints[host]
 
-    def drain(self, timeout_s: float, *, hurried: bool = False) -> None:
+    def drain(self, *, hurried: bool = False, timeout_s: float = _DRAIN_S) -> None:
         """Return once every connected process has sent what it had, or has left."""
         with self._changed:
             wanted = self._round = self._round + 1
@@ -66,7 +68,7 @@ class Collector:
                     sender.socket.send(collection.encode(collection.Drain(wanted)))
             self._changed.wait_for(
                 lambda: all(each.drained_round >= wanted or each not in self._senders for each in asked),
-                timeout_s,
+                collection.HURRIED_DRAIN_S if hurried else timeout_s,
             )
 
     def close(self) -> None:
@@ -133,10 +135,18 @@ class Collector:
                 self._recorder.count_lost(f"records could not be written: {error.strerror or error}", count)
         elif isinstance(message, collection.AskTime):
             sender.socket.send(collection.encode(collection.Time(time.time_ns())))
+        elif isinstance(message, collection.AskDrain):
+            sender.drained_round = sys.maxsize  # this connection carries no records
+            threading.Thread(target=self._drain_for, args=(sender,), daemon=True).start()
         elif isinstance(message, collection.Drain):
             with self._changed:
                 sender.drained_round = message.round
                 self._changed.notify_all()
+
+    def _drain_for(self, asker: _Sender) -> None:
+        self.drain(hurried=True)
+        with contextlib.suppress(OSError):
+            asker.socket.shutdown(socket.SHUT_RDWR)
 
     def _drop(self, sender: _Sender) -> None:
         with self._changed:

@@ -120,5 +120,16 @@ class Uplink:
         connection.close()
 
 
+def ask_for_drain(collector: Endpoint) -> None:
+    """Have the session fetch every process's records, and wait briefly until it has."""
+    address, timeout_s = (collector.host, collector.port), 2 * collection.HURRIED_DRAIN_S
+    with contextlib.suppress(OSError), socket.create_connection(address, timeout_s) as connection:
+        connection.sendall(
+            collection.encode(collection.Join(collector.token)) + collection.encode(collection.AskDrain())
+        )
+        while connection.recv(4096):
+            pass
+
+
 def _round_trip_ns(clock: Clock) -> int:
     return clock.round_trip_ns

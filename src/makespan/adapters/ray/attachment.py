@@ -4,7 +4,6 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 import ray
@@ -20,8 +19,10 @@ from makespan.adapters.ray.tasks import Shape
 from makespan.adapters.ray.ticket import cut_off_key, missing_key
 from makespan.adapters.ray.waiting import Waits
 from makespan.model.errors import warn_once
+from makespan.trace.uplink import ask_for_drain
 
 _ROUND_S = 0.5
+_KILLS_APART_S = 0.005
 _MAX_LOOKUPS_PER_ROUND = 50
 # Longer than a restarted service needs to get its clients back.
 _CUT_OFF_AFTER_S = 8.0
@@ -30,23 +31,22 @@ current: "Attachment | None" = None
 
 
 class Attachment:
-    def __init__(self, process: JobProcess, *, drain: Callable[..., None] | None = None) -> None:
-        """Only the driver can `drain`."""
+    def __init__(self, process: JobProcess, *, is_driver: bool = False) -> None:
         self.process = process
-        self.drain = drain
         self.ray_job = ray.get_runtime_context().get_job_id()
         # Names this job on this cluster in the functions that we have exported.
         self.export_mark = (private.cluster_id(), self.ray_job)
-        self.holder = Holder(process, is_driver=drain is not None)
+        self.holder = Holder(process, is_driver=is_driver)
         self.waits = Waits(process, self.holder)
         self.shapes: weakref.WeakKeyDictionary[Any, tuple[Any, Shape]] = weakref.WeakKeyDictionary()
         # Actors and placement groups, whose end no result announces.
         self._lasting: deque[ActorEntry | GroupEntry] = deque()
         self._lasting_by_id: dict[Any, ActorEntry | GroupEntry] = {}
-        self._nodes = NodeWatch(process.recorder, self.holder) if drain is not None else None
+        self._nodes = NodeWatch(process.recorder, self.holder) if is_driver else None
         self._demand = Demand(self.holder)
         self._cut_off_seen: str | None = None
         self._unheard_since_s: float | None = None
+        self._drained_s = 0.0
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._keep_house, name="makespan-cluster", daemon=True)
         if self._nodes is not None:
@@ -58,6 +58,13 @@ class Attachment:
         self._lasting.append(entry)
         if entry.ray_id is not None:
             self._lasting_by_id[entry.ray_id] = entry
+
+    def save_last_records(self) -> None:
+        """Before a kill. In a run of kills, only the first asks: nothing new has been recorded."""
+        collector = self.process.settings.collector
+        if collector is not None and time.monotonic() - self._drained_s > _KILLS_APART_S:
+            ask_for_drain(collector)
+        self._drained_s = time.monotonic()
 
     def end(self, ray_id: Any) -> None:
         """The program has killed this actor or removed this group."""
@@ -73,7 +80,7 @@ class Attachment:
     def check_workers(self) -> None:
         """A worker that cannot say when its task blocks could leave us holding what that task needs."""
         if (cause := private.kv_get(missing_key(self.ray_job))) is not None:
-            if self.drain is not None:
+            if self._nodes is not None:
                 warn_once(
                     "ray-missing",
                     f"a worker cannot load makespan ({cause}). Ray schedules the rest itself, and "

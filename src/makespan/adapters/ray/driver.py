@@ -72,7 +72,7 @@ def _attach() -> None:
             runtime = ray.get_runtime_context()
             process.describe("ray", runtime.get_node_id(), runtime.get_worker_id())
             private.kv_put(settings_key(settings.job), settings.to_text())
-            attachment.current = Attachment(process, drain=_host.drain)
+            attachment.current = Attachment(process, is_driver=True)
     except Exception as error:
         warn_once("ray-attach", f"cannot attach to Ray ({error}). The job runs unscheduled and unrecorded.")
 
@@ -84,8 +84,8 @@ def _detach() -> None:
     with contextlib.suppress(Exception):
         job.close()
     attachment.current = None
-    if job.drain is not None:
-        job.drain()
+    if _host is not None:
+        _host.drain()
     with contextlib.suppress(Exception):  # the cluster may be gone already
         private.kv_delete(job_prefix(job.process.settings.job))
         job.check_workers()

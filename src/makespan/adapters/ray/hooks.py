@@ -187,8 +187,8 @@ def _submit_actor_task(core: Any, *call: Any, **keywords: Any) -> Any:
 
 def _kill_actor(core: Any, actor_id: Any, no_restart: bool) -> Any:
     job = attachment.current
-    if job is not None and job.drain is not None:
-        job.drain(hurried=True)  # a killed process sends nothing more
+    if job is not None:
+        job.save_last_records()  # a killed process sends nothing more
     result = private.stock("kill_actor")(core, actor_id, no_restart)
     if job is not None and no_restart:
         job.end(actor_id)
@@ -207,8 +207,8 @@ def _create_placement_group(core: Any, *values: Any) -> Any:
 
 def _remove_placement_group(core: Any, group_id: Any) -> Any:
     job = attachment.current
-    if job is not None and job.drain is not None:
-        job.drain(hurried=True)  # its actors are killed with it
+    if job is not None:
+        job.save_last_records()  # its actors are killed with it
     result = private.stock("remove_placement_group")(core, group_id)
     if job is not None:
         job.end(group_id)
