@@ -135,7 +135,7 @@ class PlainJob:
         return worker
 
     def drain(self):
-        self._collector.drain(60)
+        self._collector.drain()
         self.recorder.flush()
 
     def take(self, kind, parameters=None, **selector):
