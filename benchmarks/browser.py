@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
-_BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 _OFFLINE_FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -30,9 +30,9 @@ _OFFLINE_FLAGS = [
 def launch_chromium() -> Iterator[Any]:
     from playwright.sync_api import sync_playwright
 
-    path = next(filter(None, map(shutil.which, _BROWSERS)), None)
+    path = next(filter(None, map(shutil.which, BROWSERS)), None)
     if path is None:
-        raise RuntimeError(f"None of {', '.join(_BROWSERS)} is on PATH. Install Chromium.")
+        raise RuntimeError(f"None of {', '.join(BROWSERS)} is on PATH. Install Chromium.")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=path, args=_OFFLINE_FLAGS)
         try:

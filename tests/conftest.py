@@ -1,10 +1,12 @@
 """Keeps every test away from the user's own files and from addresses outside this machine."""
 
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
 
+from benchmarks.browser import BROWSERS
 from benchmarks.guard import guard_engines
 from benchmarks.ray_cluster import local_cluster
 
@@ -36,3 +38,22 @@ def ray_cluster():
 @pytest.fixture(scope="session")
 def ray_env(ray_cluster):
     return {"RAY_ADDRESS": ray_cluster.address}
+
+
+def _programs_needed(item):
+    """Each tuple is one program, by the names that it goes by."""
+    if "browser" in item.fixturenames:
+        yield BROWSERS
+    if item.path.parent.name in ("spark", "contract"):
+        yield ("javac",)
+    if "spmd" in item.name:
+        yield ("mpiexec",)
+
+
+def pytest_collection_modifyitems(items):
+    """In CI nothing is skipped: a missing program fails its tests."""
+    if not os.environ.get("CI"):
+        for item in items:
+            for names in _programs_needed(item):
+                if not any(map(shutil.which, names)):
+                    item.add_marker(pytest.mark.skip(reason=f"{names[0]} is not installed"))
