@@ -78,8 +78,13 @@ class Hooks:
 
     @staticmethod
     def can_hold(ts: Any) -> bool:
-        """Dask cannot park an actor, and a P2P shuffle places its own outputs."""
-        return not ts.actor and ts._queueable
+        """Dask cannot park an actor."""
+        return not ts.actor
+
+    @staticmethod
+    def is_shuffle_output(ts: Any) -> bool:
+        """On the wrong worker, it only finds out the right one and has itself rescheduled."""
+        return not ts._queueable
 
     def allowed_workers(self, ts: Any) -> tuple[str, ...] | None:
         """The running workers that a task's `workers=` admits, or None if it may run anywhere."""
@@ -140,7 +145,7 @@ class Hooks:
         scheduler.transitions({ts.key: "processing" for ts in ready}, _stimulus("decide-again"))
 
     def _not_rootish(self, is_rootish: Callable[[Any], bool]) -> Callable[[Any], bool]:
-        return lambda ts: not (self._owner.schedules(ts) and ts._queueable) and is_rootish(ts)
+        return lambda ts: not self._owner.schedules(ts) and is_rootish(ts)
 
     def _deciding(self, decide: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def decide_worker(ts: Any) -> Any:

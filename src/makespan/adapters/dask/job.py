@@ -91,6 +91,11 @@ class Job:
             self._end_ticket(task, "ok", node, size_bytes)
         task.released = False
 
+    def on_rescheduled(self, task: Task) -> None:
+        """It waits for the service again. What follows it is submitted when ready, and so only once more."""
+        task.released = False
+        self._withdraw(task, resubmit=False)
+
     def on_dropped(self, task: Task) -> None:
         if task.result_ticket is not None and self._link is not None:
             self._link.send(events.ResultDropped(task.result_ticket))
@@ -170,14 +175,15 @@ class Job:
         nodes = filter(None, map(self._nodes.get, self._hooks.able_workers(task.ts)))
         return any(all(node.resources.get(name, 0) >= needs[name] for name in needs) for node in nodes)
 
-    def _withdraw(self, first: Task) -> None:
+    def _withdraw(self, first: Task, *, resubmit: bool = True) -> None:
         """Submit a task anew, and all that waits for it, which the service would otherwise let go."""
         tasks = [first]
         while tasks:
             task = tasks.pop()
             if task.ticket is not None:
                 self._end_ticket(task, "cancelled")
-                self.touch(task)
+                if resubmit:
+                    self.touch(task)
                 waiting = (self.tasks.get(ts.key) for ts in task.ts.dependents if ts.state == "waiting")
                 tasks += filter(None, waiting)
 

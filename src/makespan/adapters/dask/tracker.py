@@ -15,6 +15,7 @@ from makespan.adapters.dask.hooks import Hooks
 from makespan.adapters.dask.job import Job
 from makespan.adapters.dask.notes import GraphNote
 from makespan.adapters.dask.recording import Recording
+from makespan.adapters.dask.saturation import Saturation
 from makespan.adapters.dask.tasks import Task, call_fingerprint, custom_resources, inputs_first
 from makespan.adapters.fingerprint import function_key
 from makespan.model.errors import warn_once
@@ -78,6 +79,7 @@ class Tracker(SchedulerPlugin):
         self._nodes: dict[str, NodeUp] = {}
         self._usable_nodes: dict[str, NodeUp] = {}
         self._node_update_posted = False
+        self._saturation = Saturation()
         self._hooks = Hooks(scheduler, self)
         self._active = True
         self._timer = self._loop.call_later(_TICK_S, self._tick)
@@ -233,6 +235,10 @@ class Tracker(SchedulerPlugin):
         if finish == "memory":
             runs_s = [each["stop"] - each["start"] for each in intervals if each["action"] == "compute"]
             task.job.on_computed(task, details["worker"], max(0, int(runs_s[-1] * 1e9)) if runs_s else None)
+            if runs_s and self._saturation.observe(task.ts, runs_s[-1]):
+                self._update_nodes_soon()
+        elif finish == "released" and self._hooks.is_shuffle_output(task.ts):
+            task.job.on_rescheduled(task)
 
     def _on_ended(self, task: Task, outcome: Outcome) -> None:
         if task.done:
@@ -306,6 +312,7 @@ class Tracker(SchedulerPlugin):
     def _tick(self) -> None:
         """Dask does not say when a worker's resources change, or when it unregisters a plugin."""
         self._timer = self._loop.call_later(_TICK_S, self._tick)
+        self._saturation.tick()
         self._update_nodes()
         self._hooks.unpin_overdue()
         self._stop_if_unneeded()
@@ -325,6 +332,8 @@ class Tracker(SchedulerPlugin):
             nodes[address] = usable[address] = NodeUp(address, resources, host=ws.host)
             if ws not in self._scheduler.running or address in self._joining:  # paused, or retiring
                 usable[address] = NodeUp(address, {**resources, "CPU": 0.0}, host=ws.host)
+            elif (slots := self._saturation.slots(ws.nthreads)) != ws.nthreads:
+                usable[address] = NodeUp(address, {**resources, "CPU": float(slots)}, host=ws.host)
         if nodes != self._nodes:
             self._nodes = nodes
             for recording in self._recordings.values():
