@@ -99,10 +99,19 @@ def test_both_find_a_running_jobs_own_service(clients):  # noqa: F811
         run(status, "--server", str(endpoint))
 
 
+def test_why_says_that_a_service_refused_before_it_reads_a_run(tmp_path, monkeypatch):
+    write_run([Submission("t1", "p", "job.load", S)])
+    with Server(tmp_path / "guarded", env={"MAKESPAN_TOKEN": "secret"}) as guarded:
+        monkeypatch.setattr(admin, "DEFAULT_ADDRESS", guarded.address)
+        result = CliRunner().invoke(why.command, ["load", "--json"], catch_exceptions=False)
+    assert "a token is needed" in result.stderr
+    assert json.loads(result.stdout)["tasks"][0]["task"] == "t1"
+
+
 def test_why_explains_a_recorded_wait():
     write_run(
         [
-            Submission("t1", "p", "job.load", S, resources={"CPU": 1}),
+            Submission("t1", "p", "job.load", S, resources={"CPU": 1, "memory": 16 << 30}),
             Dispatch("t1", "p", 4 * S, "service", "n", wait_reason="queue-cap", place_reason="policy"),
             Attempt("t1", "p", 4 * S, "n", 4 * S, 6 * S, 6 * S, outcome="ok"),
             Submission("t10", "p", "job.merge", 2 * S, deps=("t1",)),
@@ -112,6 +121,9 @@ def test_why_explains_a_recorded_wait():
     )
     [load] = json.loads(run(why, "t1", "--json"))["tasks"]
     assert (load["reason"], load["waited_ns"]) == ("queue-cap", 3 * S)
+    assert "It asked for 1 CPU, 16.0 GiB memory." in run(why, "t1")
+    with pytest.raises(UserError, match="of the job 'another'"):
+        run(why, "t1", "--job", "another")
     text = run(why, "merge")
     assert "inputs: It waited longest for its input t1 (job.load)." in text
     assert "4.00 s for its inputs" in text

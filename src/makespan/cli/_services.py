@@ -1,6 +1,8 @@
-"""Which running service `status` and `why` should ask."""
+"""What `status` and `why` share: which running service to ask, and how to show resources."""
 
 import os
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import click
@@ -9,6 +11,9 @@ from makespan.client import admin
 from makespan.client.connect import service_endpoint
 from makespan.model.job import Endpoint
 from makespan.trace.store import describe_run, list_runs, resolve_run
+
+# Ray gives every node some of these for its own use.
+_INTERNAL_RESOURCE = re.compile(r"^node:|^object_store_memory$|_group_")
 
 server_option = click.option(
     "--server",
@@ -36,3 +41,14 @@ def find_services(server: str | None, run: str | None) -> list[FoundService]:
         if stored.state == "running" and (endpoint := admin.advertised(stored.folder))
     ]
     return found if run else [*found, FoundService(service_endpoint(admin.DEFAULT_ADDRESS))]
+
+
+def amounts(resources: Mapping[str, float]) -> str:
+    parts = [
+        f"{resources[name] / 2**30:,.1f} GiB {name}"
+        if name.endswith("memory")
+        else f"{resources[name]:g} {name}"
+        for name in sorted(resources)
+        if not _INTERNAL_RESOURCE.search(name)
+    ]
+    return ", ".join(parts) or "-"

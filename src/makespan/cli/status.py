@@ -1,20 +1,17 @@
 """`makespan status`"""
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import click
 import msgspec
 
 from makespan.analysis.text import printable, table
-from makespan.cli._services import find_services, server_option
+from makespan.cli._services import amounts, find_services, server_option
 from makespan.client import admin
 from makespan.model.errors import UserError
 from makespan.model.status import ClusterStatus, NodeStatus
 
 _SHOWN_NODES = 40
-# Ray gives every node some of these for its own use.
-_INTERNAL_RESOURCE = re.compile(r"^node:|^object_store_memory$|_group_")
 _ID_CHARACTERS = 16
 
 
@@ -47,7 +44,7 @@ def command(server: str | None, run: str | None, all_nodes: bool, as_json: bool)
 
 def _describe(cluster: ClusterStatus, max_nodes: int) -> Iterator[str]:
     yield ""
-    yield f"Cluster {cluster.cluster}: {_amounts(cluster.total)}"
+    yield f"Cluster {cluster.cluster}: {amounts(cluster.total)}"
     yield from _table(
         ["NODE", "HOST", "TASKS", "FREE", "TOTAL", "NOTE"],
         [
@@ -55,8 +52,8 @@ def _describe(cluster: ClusterStatus, max_nodes: int) -> Iterator[str]:
                 node.node[:_ID_CHARACTERS] if len(node.node) > 2 * _ID_CHARACTERS else node.node,
                 node.host,
                 node.tasks,
-                _amounts({name: node.free.get(name, 0) for name in node.total}),
-                _amounts(node.total),
+                amounts({name: node.free.get(name, 0) for name in node.total}),
+                amounts(node.total),
                 "; ".join(_notes(node)),
             ]
             for node in cluster.nodes[:max_nodes]
@@ -73,8 +70,8 @@ def _describe(cluster: ClusterStatus, max_nodes: int) -> Iterator[str]:
                 f"{q.share:.0%}",
                 q.running,
                 q.ready,
-                _amounts(q.used),
-                _amounts(q.cap),
+                amounts(q.used),
+                amounts(q.cap),
             ]
             for q in cluster.queues
         ],
@@ -95,20 +92,9 @@ def _notes(node: NodeStatus) -> Iterator[str]:
     if any(0 < free < 1 for free in node.gpus_free):
         yield "free by GPU: " + " ".join(f"{free:g}" for free in node.gpus_free)
     if any(node.foreign.values()):
-        yield f"other programs use {_amounts(node.foreign)}"
+        yield f"other programs use {amounts(node.foreign)}"
     if node.reserved_for:
         yield f"reserved for {node.reserved_for}"
-
-
-def _amounts(resources: Mapping[str, float]) -> str:
-    parts = [
-        f"{resources[name] / 2**30:,.1f} GiB {name}"
-        if name.endswith("memory")
-        else f"{resources[name]:g} {name}"
-        for name in sorted(resources)
-        if not _INTERNAL_RESOURCE.search(name)
-    ]
-    return ", ".join(parts) or "-"
 
 
 def _table(heads: Sequence[str], rows: Sequence[Sequence[str | int]]) -> Iterator[str]:

@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from makespan.analysis.text import printable, seconds
-from makespan.cli._services import find_services, server_option
+from makespan.cli._services import amounts, find_services, server_option
 from makespan.client import admin
 from makespan.model.config import DEFAULT_QUEUE
 from makespan.model.errors import UserError
@@ -53,7 +53,13 @@ def command(
     TASK is a task's id, the start of one, or a function's name.
     """
     task = task.encode(errors="replace").decode()
-    document = _ask_services(task, server, run, job, limit) or _read_run(task, run, limit)
+    document = _ask_services(task, server, run, job, limit)
+    if document is None and job and not run:  # the latest run may be any job's
+        raise UserError(
+            f"no service has an unfinished task {task!r} of the job {job!r}. "
+            "`makespan status` lists the jobs, and --run looks in a recorded run."
+        )
+    document = document or _read_run(task, run, limit)
     if as_json:
         click.echo(msgspec.json.encode(document))
         return
@@ -72,9 +78,11 @@ def _ask_services(
     for service in find_services(server, run):
         try:
             explanations = admin.why(service.endpoint, task, job, limit)
-        except UserError:
+        except UserError as error:
             if service.named:
                 raise
+            if not isinstance(error, admin.Unreachable):
+                click.echo(printable(f"makespan: warning: {error}"), err=True)
             continue
         if explanations:
             return {"server": str(service.endpoint), "tasks": msgspec.to_builtins(explanations)}
@@ -137,11 +145,7 @@ def _describe(answer: Answer) -> Iterator[str]:
     yield f"  {owner}queue {answer['queue']}, priority {answer['priority']}, waited {waited}"
     yield f"  {answer['reason']}: {answer['text']}" if answer["reason"] else f"  {answer['text']}"
     if answer.get("resources"):
-        yield (
-            "  It asked for "
-            + ", ".join(f"{amount:g} {name}" for name, amount in answer["resources"].items())
-            + "."
-        )
+        yield f"  It asked for {amounts(answer['resources'])}."
     for cause, waited_ns in answer.get("waits_ns", {}).items():
         if waited_ns >= _NOTICEABLE_NS:
             held_for = f" ({answer['wait_reason']})" if cause == "scheduler" and answer["wait_reason"] else ""
