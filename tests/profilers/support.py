@@ -135,7 +135,7 @@ class PlainJob:
         return worker
 
     def drain(self):
-        self._collector.drain()
+        self._collector.drain(timeout_s=60)
         self.recorder.flush()
 
     def take(self, kind, parameters=None, **selector):

@@ -73,7 +73,10 @@ def job(tmp_path_factory, ray_env):
     os.mkfifo(drivers_fifo)
     script = write_script(folder, RAY_JOB)
     options = ("--enable-profiling", "--profile", "cpu")
-    process, run = start_script(script, *options, args=(stop, fifo, drivers_fifo), env=IMPORTABLE | ray_env)
+    home = {"MAKESPAN_HOME": str(folder / "home")}
+    process, run = start_script(
+        script, *options, args=(stop, fifo, drivers_fifo), env=IMPORTABLE | ray_env | home
+    )
 
     def is_under_way():
         assert process.poll() is None, process.communicate()
@@ -82,7 +85,7 @@ def job(tmp_path_factory, ray_env):
 
     try:
         wait_for(is_under_way, 200)
-        with serve_ui(run) as ui:
+        with serve_ui(run, env=home) as ui:
             yield SimpleNamespace(
                 folder=folder,
                 run=run,

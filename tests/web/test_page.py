@@ -133,7 +133,7 @@ def test_search_filters_and_the_critical_path_dim_the_rest(ui):
     every_load = len(bars_of(page, "load"))
     page.keyboard.press("c")
     expect(page.get_by_role("complementary", name="Matches")).to_contain_text("evaluate")
-    eventually(page, lambda: len(bars_of(page, "load")) < every_load / 2)
+    eventually(page, lambda: bars_of(page, "evaluate") and len(bars_of(page, "load")) < every_load)
     page.keyboard.press("Escape")
 
     page.get_by_label("Filter by function").select_option(

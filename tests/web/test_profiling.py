@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.profilers.support import PlainJob, wait_for
+from tests.web.looking import eventually
 from tests.web.support import browser, serve_ui  # noqa: F401
 
 OPERATOR = {
@@ -39,7 +40,7 @@ def worker(job):
 
 @pytest.fixture(scope="module")
 def server(job, browser):  # noqa: F811
-    with serve_ui(job.folder, browser=browser) as ui:
+    with serve_ui(job.folder, browser=browser, env={"MAKESPAN_HOME": str(job.folder.parent / "home")}) as ui:
         yield ui
 
 
@@ -136,8 +137,11 @@ def test_a_flame_graph_zooms_cannot_reach_the_page_and_is_stored(ui, worker):
     with worker.running("burn") as task:
         page = ui.run_page("profiles")
         dialog = open_dialog(page, "burn", "CPU profile")
+        held = []  # so that the profile cannot end before its progress is seen
+        page.route(re.compile("/cpu_profile"), lambda route: held.append(route))
         dialog.get_by_role("button", name="Start").click()
         expect(dialog.get_by_role("progressbar")).to_be_visible()
+        eventually(page, lambda: held)[0].continue_()
         picture = dialog.frame_locator("iframe")
         hot = picture.locator("svg.frame", has_text="planted_hot_function").last  # the widest
         hot.click()
@@ -191,8 +195,8 @@ def test_the_whole_job_and_its_critical_path(ui, job, worker):
     expect(page.frame_locator("iframe").locator(".heading")).to_have_text("CPU time of the critical path")
 
 
-def test_when_off_requests_get_403_and_the_page_says_how_to_enable(tmp_path, browser):  # noqa: F811
-    with PlainJob(tmp_path) as job, serve_ui(job.folder, browser=browser) as ui:
+def test_a_job_started_without_it_gets_403_and_the_page_says_how(tmp_path, browser):  # noqa: F811
+    with PlainJob(tmp_path) as job, serve_ui(job.folder, "--enable-profiling", browser=browser) as ui:
         assert ui.json("/api/profiling_enabled")["data"]["profilingEnabled"] is False
         assert {ui.get(route, all=1)[0] for route in ROUTES} == {403}
         expect(ui.run_page("profiles").get_by_text("MAKESPAN_ENABLE_PROFILING=1")).to_be_visible()

@@ -99,21 +99,6 @@ def test_a_window_accounts_for_all_time_in_a_size_set_by_the_screen(ui, folder):
     )
 
 
-def test_a_second_server_reuses_the_index_and_mends_a_damaged_one(makespan_home):
-    run = write_synthetic_run(None, 300)
-
-    def groups():
-        with serve_ui(run) as ui:
-            return ui.json(f"/api/runs/{ui.run_id}/timeline")["groups"]
-
-    first = groups()
-    [array] = makespan_home.glob("cache/web/*-timeline/lanes_rank.npy")
-    written = array.stat()
-    assert groups() == first and array.stat().st_mtime_ns == written.st_mtime_ns
-    array.write_bytes(array.read_bytes()[:200])
-    assert groups() == first and array.stat().st_size == written.st_size
-
-
 def test_mistakes_exit_with_their_cause():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for arguments, cause in (

@@ -91,6 +91,7 @@ def test_runs_with_little_in_them(open_ui, tmp_path):
         settled(page)
         page.keyboard.press("n")
         expect(page.locator("aside h2")).to_have_text(HOSTILE)
+        expect(page.locator("aside")).to_contain_text("Its node was not recorded.")
         assert_stays_text(page)
 
 

@@ -19,7 +19,12 @@ _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1", "": "127.0.0.1"}
 @click.option("--no-browser", is_flag=True, help="Only print the link.")
 @click.option("--allow-host", "hosts", multiple=True, metavar="NAME", help="Also answer to this host name.")
 @click.option("--server", metavar="HOST:PORT", help="A shared service to show. [default: MAKESPAN_SERVER]")
-@click.option("--enable-profiling", is_flag=True, help="Let the page profile the processes of live runs.")
+@click.option(
+    "--enable-profiling",
+    is_flag=True,
+    help="Report profiling as on while no running job decides. "
+    "To profile a job, start it with `makespan run --enable-profiling`.",
+)
 def command(
     run: str | None,
     address: str,

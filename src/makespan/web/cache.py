@@ -36,7 +36,7 @@ def _stamps(folder: Path, pattern: str) -> list[tuple[str, int, int]]:
 @functools.cache
 def _code_stamps() -> object:
     package = Path(__file__).parents[1]
-    return [_stamps(package / part, "*.py") for part in ("analysis", "web")]
+    return [_stamps(package / part, "**/*.py") for part in ("trace", "analysis", "web")]
 
 
 def sealed_version(run_folder: Path) -> str | None:

@@ -215,8 +215,10 @@ class _Layout:
 
 
 def _short(node: str) -> str:
-    """Engines' ids are long runs of hex digits."""
-    return node[:8] if len(node) > 24 and node.isalnum() else node
+    """Ray's ids are long runs of hex digits, Dask's are URLs that differ at the end, and Spark's numbers."""
+    if node.isdecimal() and len(node) < 8:
+        return f"Node {node}"
+    return node[:8] if len(node) > 24 and node.isalnum() else node.rpartition("://")[2]
 
 
 def arrange(schedule: Schedule) -> Entry:

@@ -36,7 +36,7 @@ function Findings({ run, findings }) {
         <a href=${place(finding)}>Show on the timeline →</a>
       <//>`,
     )}
-    ${!findings.length && html`<p class="muted">Nothing stands out: no stragglers, serial driver, tiny tasks, saturated actor or costly transfers.</p>`}
+    ${!findings.length && html`<p class="muted">No known cause of delay costs this run enough time to report.</p>`}
   <//>`;
 }
 

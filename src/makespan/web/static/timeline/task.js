@@ -40,6 +40,7 @@ function whyWaited(task) {
 
 function whyPlaced(task) {
   if (task.kind === "actor_call") return "A call runs where its actor lives.";
+  if (!task.node && !task.chosen_node && task.outcome === "ok") return "Its node was not recorded.";
   const chooser = { service: "The service chose it.", engine: "The engine chose it." }[task.decided_by];
   const moved = task.node && task.chosen_node && task.chosen_node !== task.node;
   return [

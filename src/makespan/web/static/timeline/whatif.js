@@ -105,5 +105,11 @@ export function WhatIfDetails({ run, params, layout, prediction }) {
       <h2>Speed-up</h2>
       <${Loaded} state=${curve}>${(data) => html`<${Curve} curve=${data} recordedCpus=${recordedCpus} recordedS=${run.duration_s} />`}<//>
     </div>
+    ${
+      params.whatif === "unlimited" &&
+      !faster &&
+      prediction?.makespan_s > 1.01 * prediction?.recorded_makespan_s &&
+      html`<p class="notice">This replay is slower than the real run even with no limit on CPUs. Take the gap as the least by which predictions for this run may be off.</p>`
+    }
     ${list("It assumes", prediction?.assumptions)}${list("It cannot see", prediction?.blind_spots)}`;
 }
