@@ -7,11 +7,14 @@ import time
 _leaked = []
 
 
-def planted_hot_function(rounds=20_000):
-    total = 0
-    for number in range(rounds):
-        total += number * number
-    return total
+def planted_hot_function(rounds=20_000, cpu_s=0.0):
+    """It reads the clock itself: a busy kernel switches threads at that call, so samples gather there."""
+    total, end_s = 0, cpu_s and time.thread_time() + cpu_s
+    while True:
+        for number in range(rounds):
+            total += number * number
+        if not end_s or time.thread_time() >= end_s:
+            return total
 
 
 def planted_leak():
@@ -51,14 +54,11 @@ def rest(stop_file):
 
 
 def burn_for(cpu_s):
-    end_s = time.thread_time() + float(cpu_s)
-    while time.thread_time() < end_s:
-        planted_hot_function(2_000)
+    planted_hot_function(2_000, float(cpu_s))
 
 
-def burn_between_system_calls(cpu_s):
-    end_s = time.thread_time() + float(cpu_s)
-    while time.thread_time() < end_s:
+def burn_between_system_calls(calls):
+    for _ in range(int(calls)):
         planted_hot_function(40_000)
         os.path.exists("/")
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 
 import pytest
 
@@ -11,7 +12,11 @@ from tests.profilers.support import PlainJob, makespan, release
 
 
 def own_by_function(run, **view):
-    return {row.function: row.own for row in merge_job(run, **view).summarize(100).functions}
+    """Tasks that got no sample have a row of their own, under the same name."""
+    own = Counter()
+    for row in merge_job(run, **view).summarize(100).functions:
+        own[row.function] += row.own
+    return own
 
 
 @pytest.fixture(scope="module")
@@ -61,13 +66,13 @@ def test_tasks_shorter_than_pythons_switch_interval_are_sampled(tmp_path):
         job.finish()
     with open_run(job.folder) as run:
         own = own_by_function(run, function="burn_for")
-    assert sum(own.values()) >= 1.2
+    assert own.total() >= 1.2
     assert own["planted_hot_function"] > 0.3
 
 
 def test_samples_do_not_gather_where_the_gil_is_released(tmp_path):
     with PlainJob(tmp_path, whole_job="cpu") as job:
-        job.add_worker().run("burn_between_system_calls", 2.0)
+        job.add_worker().run("burn_between_system_calls", 1000)
         job.finish()
     with open_run(job.folder) as run:
         own = own_by_function(run, function="burn_between_system_calls")
