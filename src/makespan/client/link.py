@@ -3,6 +3,7 @@
 import contextlib
 import selectors
 import socket
+import struct
 import threading
 import time
 from collections import deque
@@ -172,6 +173,8 @@ class Link:
             now_s = time.monotonic()
             if now_s >= beat_at_s:
                 if silent_beats >= SILENT_BEATS_UNTIL_LOST:
+                    # Reset, or data that we keep retransmitting would tell the service that we are alive.
+                    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                     raise TimeoutError(f"silent for {silent_beats * HEARTBEAT_S:g} s")
                 silent_beats += 1
                 beat_at_s = now_s + HEARTBEAT_S

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -55,6 +56,13 @@ def test_nodes_join_and_die(tmp_path):
     assert finished.rows("SELECT count(*) AS n FROM tasks WHERE outcome = 'ok'") == [{"n": 10}]
 
 
+@pytest.fixture
+def ray_token(monkeypatch):
+    """`ray start` insists on one."""
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -72,6 +80,7 @@ def ray_head(*options, env):
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as folder:
         command = [RAY, "start", "--head", "--block", f"--port={port}", f"--temp-dir={folder}", *options]
         command.append(f"--object-store-memory={100 << 20}")
+        env = {**env, "PYTHONUNBUFFERED": "1"}
         head = subprocess.Popen(command, env={**os.environ, **env}, stdout=subprocess.PIPE, text=True)
         try:
             assert any("--block" in line for line in head.stdout), "Ray did not start"
@@ -84,7 +93,7 @@ def ray_head(*options, env):
 
 
 @pytest.mark.slow
-def test_job_submission_and_ray_client(tmp_path, makespan_home):
+def test_job_submission_and_ray_client(tmp_path, makespan_home, ray_token):
     source = """
         import sys, ray
         ray.init(*sys.argv[1:])
@@ -125,7 +134,7 @@ def test_job_submission_and_ray_client(tmp_path, makespan_home):
 
 
 @pytest.mark.slow
-def test_the_autoscaler_sees_held_tasks(tmp_path):
+def test_the_autoscaler_sees_held_tasks(tmp_path, ray_token):
     node = {"node_config": {}, "min_workers": 0, "resources": {"CPU": 1, "object_store_memory": 100 << 20}}
     config = {
         "cluster_name": "local",
