@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 MAX_PRIORITY = 1_000_000
 _MAX_ARGUMENTS = 32
+# Dask lets a worker have an infinite amount, for which the service would cut the job off.
+_MAX_AMOUNT = 1e18
 _ONE_THREAD = {"CPU": 1.0}
 
 
@@ -68,7 +70,7 @@ class Task:
 def custom_resources(amounts: Mapping[str, float]) -> Resources:
     """Dask's resources are all abstract, even ones that are called CPU or memory."""
     return {
-        f"dask:{name}" if name in ("CPU", "memory") else str(name): float(amount)
+        f"dask:{name}" if name in ("CPU", "memory") else str(name): min(float(amount), _MAX_AMOUNT)
         for name, amount in amounts.items()
     }
 
