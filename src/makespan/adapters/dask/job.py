@@ -64,13 +64,15 @@ class Job:
 
     def set_nodes(self, nodes: dict[str, events.NodeUp]) -> None:
         before, self._nodes = self._nodes, nodes
-        self._node_changes += 1
         for address in before:
             if address not in nodes:
                 self._send(events.NodeDown(address))
         for address, node in nodes.items():
             if before.get(address) != node:
                 self._send(node)
+        if _abilities(before) == _abilities(nodes):
+            return  # the reserve may come and go every few tasks, and what follows visits them all
+        self._node_changes += 1
         misfits, self._misfits = self._misfits, {}
         for task in list(self._by_ticket.values()):
             if not (task.released or task.done or task.ts.state == "processing") and (
@@ -272,3 +274,10 @@ class Job:
             self._send(events.TaskFinished(task.ticket, outcome, node, size_bytes))
             del self._by_ticket[task.ticket]
             task.ticket = task.node = None
+
+
+def _abilities(nodes: dict[str, events.NodeUp]) -> dict[str, events.Resources]:
+    """What decides whether a task fits a node. Every task takes one thread, however many there are."""
+    return {
+        address: {**node.resources, "CPU": min(1.0, node.resources["CPU"])} for address, node in nodes.items()
+    }
