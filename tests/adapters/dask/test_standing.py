@@ -139,7 +139,7 @@ def test_dask_gets_the_held_tasks_when_the_plugin_ends(service, cluster, cause, 
         release.set()
         assert client.gather(futures) == [True] * 8
         wait_until(lambda: not jobs(service))
-        assert not {"is_rootish", "decide_worker_non_rootish"} & vars(cluster.scheduler).keys()
+        wait_until(lambda: not {"is_rootish", "decide_worker_non_rootish"} & set(vars(cluster.scheduler)))
         assert ("ZeroDivisionError" in capsys.readouterr().err) == (cause == "fault")
 
 
