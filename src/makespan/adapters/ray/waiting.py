@@ -65,6 +65,9 @@ class Waits:
                     timeout_s = max(deadline_s - time.monotonic(), 0)
                 result = stock_get(refs, timeout_s)
             returned = True
+            if len(entries) == 1 and entries[0].recorded:
+                # Ray's callback may come after the next submission, which wants this task's lent slot.
+                self._holder.finish(entries[0])
             return result
         finally:
             self._record(
