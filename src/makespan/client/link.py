@@ -21,6 +21,8 @@ HEARTBEAT_S = 0.5
 # Counted in beats, not by the clock, so that a pause of this process is not blamed on the service.
 SILENT_BEATS_UNTIL_LOST = 8
 RECONNECT_S = 1.0
+# A job over a limit would otherwise report all its tasks every second.
+RETRY_AFTER_REFUSAL_S = 10.0
 MAX_EVENTS_PER_FRAME = 5_000
 
 
@@ -124,17 +126,20 @@ class Link:
     def _run(self) -> None:
         holding = True  # an adapter may hold tasks while the first connection is made
         while not self._closing.is_set():
+            pause_s, welcomed = RECONNECT_S, False
             try:
                 connection, parser, _ = open_connection(self._endpoint, self._client)
                 with connection:
-                    holding = True
+                    holding = welcomed = True
                     self._serve(connection, parser)
             except Exception as error:  # whatever went wrong, the engine must get its tasks
+                if welcomed and isinstance(error, Refusal):
+                    pause_s = RETRY_AFTER_REFUSAL_S
                 if holding and not self._closing.is_set():
                     holding = False
                     self._report(error)
                     self._listener.on_lost()
-            self._closing.wait(RECONNECT_S)
+            self._closing.wait(pause_s)
         self._wake_reader.close()
         self._wake_writer.close()
 
