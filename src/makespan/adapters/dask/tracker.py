@@ -299,7 +299,10 @@ class Tracker(SchedulerPlugin):
         self._timer.cancel()
         self._hooks.remove()
         for client in list(self._jobs):
-            self._close_job(client)
+            try:
+                self._close_job(client)
+            except Exception as error:  # the other jobs must still get their tasks back
+                warn_once("dask-stop", f"a Dask job was not handed back cleanly ({error!r}).")
         if self._scheduler.plugins.get(self.name) is self:
             self._scheduler.remove_plugin(self.name)
 
