@@ -18,6 +18,9 @@ QUEUE_PROPERTY = "makespan.queue"
 # and its share of the others, so that a run grows with its tasks and not with their square.
 DECISIVE_PARENTS = 16
 _REMEMBERED_STAGES = 10_000
+_REMEMBERED_TASKS = 200_000
+# However wide they are, since those of the present job may still run.
+_LEAST_REMEMBERED_STAGES = 200
 _MAX_OPERATORS = 4
 _MAX_ERROR_CHARACTERS = 2_000
 _MS = 10**6
@@ -59,6 +62,7 @@ class SparkHistory:
         self._driver = driver
         self._prefix = prefix
         self._stages: dict[int, StageFacts] = {}
+        self._remembered_tasks = 0
         # A later job knows a finished stage under a new number, but by the same RDD.
         self._rdd_of_stage: dict[int, int] = {}
         self._stage_of_rdd: dict[int, StageFacts] = {}
@@ -90,6 +94,10 @@ class SparkHistory:
                 yield from self._remove_executor(event.executor, event.time_ms * _MS)
             case shapes.EnvironmentUpdate():
                 self._configure(event.properties)
+
+    def _remembers_too_much(self) -> bool:
+        crowded = self._remembered_tasks > _REMEMBERED_TASKS
+        return len(self._stages) > (_LEAST_REMEMBERED_STAGES if crowded else _REMEMBERED_STAGES)
 
     def running(self) -> list[Attempt]:
         """The attempts under way that no earlier call has returned."""
@@ -141,9 +149,11 @@ class SparkHistory:
             self._stages[info.id] = stage
             if info.rdds:
                 self._rdd_of_stage[info.id] = max(rdd.id for rdd in info.rdds)
-            if len(self._stages) > _REMEMBERED_STAGES:  # a streaming application never ends
+            self._remembered_tasks += stage.width
+            while self._remembers_too_much():  # a streaming application never ends
                 oldest = next(iter(self._stages))
                 forgotten, rdd_id = self._stages.pop(oldest), self._rdd_of_stage.pop(oldest, -1)
+                self._remembered_tasks -= forgotten.width
                 if self._stage_of_rdd.get(rdd_id) is forgotten:
                     del self._stage_of_rdd[rdd_id]
         return stage
