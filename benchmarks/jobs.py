@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -46,6 +47,8 @@ class Job:
                 raise SystemExit(f"{self._process.args} failed:\n{self._log.read_text()[-4000:]}")
             figures = json.loads(results[-1])
             if self._run is not None:
+                if keep := os.environ.get("BENCHMARK_KEEP_RUNS"):
+                    shutil.copytree(self._run, tempfile.mkdtemp(dir=keep), dirs_exist_ok=True)
                 figures["decided"] = _decided_share(self._run)
             return figures
 

@@ -26,4 +26,4 @@ folder = Path(sys.argv[1])
 (folder / sys.argv[2]).touch()
 while len(list(folder.iterdir())) < 2:
     time.sleep(0.01)
-publish(intervals=run(40 * cpus))
+publish(intervals=run(25 * cpus))

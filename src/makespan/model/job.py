@@ -54,6 +54,8 @@ class JobSettings(msgspec.Struct, frozen=True, kw_only=True):
     program: str
     # None when the engine schedules and we only record.
     service: Endpoint | None = None
+    # Whether other jobs use that service too.
+    shared: bool = False
     collector: Endpoint | None = None
     queue: str | None = None
     priority: int = 0

@@ -78,6 +78,7 @@ class Session:
             program=program,
             queue=options.queue,
             priority=options.priority or 0,
+            shared=self._shared is not None,
             max_python_calls=options.python_calls,
         )
         self._process = JobProcess(settings, self._recorder, "driver")

@@ -135,6 +135,44 @@ print("RESULT", json.dumps(folders))
         )
 
 
+def test_a_handle_to_our_actor_draws_no_other_job_in(ray_env, tmp_path):
+    other = write_script(
+        tmp_path,
+        """
+        import sys, ray
+        ray.init(namespace="neighbours")
+        use = ray.remote(lambda echo: (ray.get(echo.give.remote()), "makespan" in sys.modules))
+        assert ray.get(use.remote(ray.get_actor("echo"))) == (1, False) and "makespan" not in sys.modules
+        """,
+        "other.py",
+    )
+    source = f"""
+        import subprocess, sys, ray, makespan
+        ray.init(namespace="neighbours")
+
+        @ray.remote
+        class Echo:
+            def give(self):
+                return 1
+
+        use = ray.remote(lambda echo: ray.get(echo.give.remote()))
+        before = Echo.remote()
+        assert ray.get([use.remote(before) for _ in range(8)]) == [1] * 8  # idle workers now know the class
+        with makespan.init(out=sys.argv[1]):
+            echoes = [Echo.options(name=name).remote() for name in ("echo", None)]
+            assert ray.get([use.remote(echo) for echo in echoes]) == [1, 1]
+            subprocess.run([sys.executable, {str(other)!r}], check=True)
+    """
+    finished = run_script(write_script(tmp_path, source), args=[tmp_path / "run-1"], env=ray_env, stock=True)
+    # The other job's call is served by our actor. Its task is not ours.
+    assert finished.rows("SELECT function, count(finish_ns) AS n FROM tasks GROUP BY 1 ORDER BY 1") == [
+        {"function": "(unknown)", "n": 1},
+        {"function": "<lambda>", "n": 2},
+        {"function": "Echo.__init__", "n": 2},
+        {"function": "Echo.give", "n": 2},
+    ]
+
+
 def test_a_killed_program_leaves_a_run_that_opens(ray_env, tmp_path):
     script = write_script(tmp_path, PRELUDE + "check(work())\nprint('done', flush=True)\ntime.sleep(200)")
     process, folder = start_script(script, env=ray_env)

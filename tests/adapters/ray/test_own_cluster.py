@@ -135,12 +135,15 @@ def test_job_submission_and_ray_client(tmp_path, makespan_home, ray_token):
 
 @pytest.mark.slow
 def test_the_autoscaler_sees_held_tasks(tmp_path, ray_token):
+    head_id = "f" * 51 + "00000"  # what the provider below calls the head
     node = {"node_config": {}, "min_workers": 0, "resources": {"CPU": 1, "object_store_memory": 100 << 20}}
     config = {
         "cluster_name": "local",
         "max_workers": 1,
         "provider": {
             "type": "fake_multinode",  # Ray's own provider, which starts nodes on this machine
+            "head_node_id": head_id,
+            "launch_multiple": True,
             "use_node_id_as_ip": True,
             "disable_node_updaters": True,
             "disable_launch_config_check": True,
@@ -170,7 +173,6 @@ def test_the_autoscaler_sees_held_tasks(tmp_path, ray_token):
 
         ray.get([meet.remote(os.getcwd(), index) for index in range(2)], timeout=120)
     """
-    head_id = "f" * 51 + "00000"  # what that provider calls the head
     env = {
         "RAY_FAKE_CLUSTER": "1",
         "AUTOSCALER_UPDATE_INTERVAL_S": "1",

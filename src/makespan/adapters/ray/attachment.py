@@ -22,6 +22,7 @@ from makespan.model.errors import warn_once
 from makespan.trace.uplink import ask_for_drain
 
 _ROUND_S = 0.5
+_KEEP_WORKER_S = 30.0
 _KILLS_APART_S = 0.005
 _MAX_LOOKUPS_PER_ROUND = 50
 # Longer than a restarted service needs to get its clients back.
@@ -47,6 +48,8 @@ class Attachment:
         self._cut_off_seen: str | None = None
         self._unheard_since_s: float | None = None
         self._drained_s = 0.0
+        self._keepsake: private.Gate | None = None
+        self._kept_until_s = 0.0
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._keep_house, name="makespan-cluster", daemon=True)
         if self._nodes is not None:
@@ -58,6 +61,17 @@ class Attachment:
         self._lasting.append(entry)
         if entry.ray_id is not None:
             self._lasting_by_id[entry.ray_id] = entry
+
+    def keep_worker(self, wanted: bool) -> None:
+        """Ray ends a worker that idles for a second while another job has its CPU, unless it holds a ref.
+
+        Shares move CPUs between jobs all the time, and each move would cost the start of a worker.
+        """
+        if wanted and self.process.settings.shared:
+            self._kept_until_s = time.monotonic() + _KEEP_WORKER_S
+            self._keepsake = self._keepsake or private.Gate()
+        else:
+            self._keepsake = None
 
     def save_last_records(self) -> None:
         """Before a kill. In a run of kills, only the first asks: nothing new has been recorded."""
@@ -73,6 +87,7 @@ class Attachment:
 
     def close(self) -> None:
         self._closing.set()
+        self._keepsake = None
         self.holder.close()
         self._thread.join(timeout=2.0)
         self._demand.withdraw()
@@ -100,6 +115,8 @@ class Attachment:
 
     def _keep_house(self) -> None:
         while not self._closing.wait(_ROUND_S):
+            if time.monotonic() > self._kept_until_s:
+                self._keepsake = None
             for chore in (
                 self._refresh_nodes,
                 self._refresh_lasting,

@@ -15,18 +15,23 @@ from makespan.adapters.ray import private
 from makespan.adapters.ray.ticket import GATE_KEYWORD, TICKET_KEYWORD, missing_key
 
 
-def _load(pickled: bytes, job: str, hidden_keywords: tuple[str, ...], missing: tuple[str, bytes]) -> Any:
+def _load(pickled: bytes, ray_job: str, hidden_keywords: tuple[str, ...], missing: tuple[str, bytes]) -> Any:
     """Runs in a worker, where it arrives by value. It may use no global, since the package may be absent."""
     import importlib
     import pickle
 
+    import ray
+    from ray._private.worker import global_worker
+
+    # Whoever gets a handle to an actor loads its class too, be it a driver or another job.
+    if global_worker.mode != ray.WORKER_MODE or global_worker.current_job_id.hex() != ray_job:
+        return pickle.loads(pickled)
     try:
-        wrap = importlib.import_module("makespan.adapters.ray.worker").prepare_v1(job)
+        wrap = importlib.import_module("makespan.adapters.ray.worker").prepare_v1()
     except Exception as error:
         import socket
 
         from ray._common import signature
-        from ray._private.worker import global_worker
 
         recover_args = signature.recover_args
 
@@ -49,15 +54,16 @@ def _load(pickled: bytes, job: str, hidden_keywords: tuple[str, ...], missing: t
 
 
 class _Loader:
-    def __init__(self, pickled: bytes, job: str) -> None:
-        missing = (missing_key(ray.get_runtime_context().get_job_id()), private.KV_NAMESPACE)
-        self._arguments = (pickled, job, (TICKET_KEYWORD, GATE_KEYWORD), missing)
+    def __init__(self, pickled: bytes) -> None:
+        ray_job = ray.get_runtime_context().get_job_id()
+        missing = (missing_key(ray_job), private.KV_NAMESPACE)
+        self._arguments = (pickled, ray_job, (TICKET_KEYWORD, GATE_KEYWORD), missing)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # cloudpickle sends a function by value when its module cannot be imported.
         return types.FunctionType(_load.__code__, {"__name__": "makespan_bootstrap"}), self._arguments
 
 
-def with_bootstrap(pickled: bytes, job: str) -> bytes:
-    """A pickle that loads as the same function or class, after attaching the worker to us."""
-    return bytes(ray.cloudpickle.dumps(_Loader(pickled, job)))
+def with_bootstrap(pickled: bytes) -> bytes:
+    """A pickle that loads as the same function or class, ready to join the job that its tickets name."""
+    return bytes(ray.cloudpickle.dumps(_Loader(pickled)))

@@ -76,6 +76,7 @@ class Execution:
         self.stop()
         job, attempt = self._job, self.task.attempt
         job.process.end(self.task)
+        job.keep_worker(bool(self._ticket.function) and not self._exiting)
         if job.holder.waiting:
             self._hand_over_children()
         if self._ticket.function and attempt.outcome == "ok" and job.holder.reports:

@@ -183,7 +183,12 @@ def export_afresh(function: Any) -> None:
 
 
 def export_class_afresh(actor_class: Any) -> None:
-    actor_class.__ray_metadata__.last_export_cluster_and_job = None
+    """Likewise. A worker may have loaded the earlier copy, to make a handle."""
+    metadata = actor_class.__ray_metadata__
+    if metadata.last_export_cluster_and_job is not None:
+        descriptor = _raylet.PythonFunctionDescriptor.from_class(metadata.modified_class.__ray_actor_class__)
+        metadata.actor_creation_function_descriptor = descriptor
+        metadata.last_export_cluster_and_job = None
 
 
 def is_python(function_or_class: Any) -> bool:

@@ -12,7 +12,7 @@ class Ticket(msgspec.Struct, array_like=True, gc=False):
     job: str
     # Empty for an actor call, which goes by Ray's id.
     task: str
-    # The function as history knows it.
+    # The function as history knows it. Empty for an actor's creation and calls.
     function: str = ""
     fingerprint: str = ""
     trace: str | None = None

@@ -20,8 +20,10 @@ from makespan.model.job import JobSettings
 
 _attaching = threading.Lock()
 _ended_jobs: set[str] = set()
-# Set once this worker is an actor of ours.
-_actor_class_name = ""
+# The actor class that was loaded last, whose methods Ray wraps next.
+_loaded_class_name = ""
+# Whether this worker has become an actor of ours. Then calls without a ticket are recorded too.
+_is_actor = False
 
 
 class _Thread(threading.local):
@@ -36,15 +38,14 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def prepare_v1(job: str) -> Callable[[Any], Any]:
+def prepare_v1() -> Callable[[Any], Any]:
     """The bootstrap's entry, which drivers of other releases call too. Returns what wraps its function."""
     _install_hooks()
 
     def wrap(loaded: Any) -> Any:
-        global _actor_class_name
+        global _loaded_class_name
         if isinstance(loaded, type):
-            _attach(job)
-            _actor_class_name = loaded.__name__
+            _loaded_class_name = loaded.__name__
             return loaded
         return _traced(
             loaded, getattr(loaded, "__qualname__", "task").rpartition("<locals>.")[2], is_async=False
@@ -94,11 +95,13 @@ def _attach(job: str) -> Attachment | None:
 
 
 def _begin(name: str, kwargs: dict[str, Any]) -> Execution | None:
+    global _is_actor
     kwargs.pop(GATE_KEYWORD, None)
     if (encoded := kwargs.pop(TICKET_KEYWORD, None)) is not None:
         ticket = decode_ticket(encoded)
+        _is_actor = _is_actor or not ticket.function
         job = _attach(ticket.job)
-    elif _actor_class_name and (job := attachment.current) is not None:
+    elif _is_actor and (job := attachment.current) is not None:
         ticket = Ticket(job.process.settings.job, "")
     else:
         return None
@@ -140,10 +143,10 @@ def _traced(function: Callable[..., Any], name: str, *, is_async: bool) -> Any:
 
 def _make_method(manager: Any, method_name: str, method: Any, *rest: Any, **keywords: Any) -> Any:
     executor = private.stock("make_method")(manager, method_name, method, *rest, **keywords)
-    if not _actor_class_name:
+    if not _loaded_class_name:
         return executor
     is_async = inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method)
-    return _traced(executor, f"{_actor_class_name}.{method_name}", is_async=is_async)
+    return _traced(executor, f"{_loaded_class_name}.{method_name}", is_async=is_async)
 
 
 @contextlib.contextmanager
