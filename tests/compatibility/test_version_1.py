@@ -1,0 +1,46 @@
+"""A run and a history of format version 1 must open whole in every later release."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import duckdb
+import pytest
+
+import makespan
+from makespan.adapters.fingerprint import fingerprint
+from makespan.predict.history import History
+from tests.support.programs import MAKESPAN
+
+STORED = Path(__file__).with_name("version_1")
+
+
+@pytest.fixture
+def run_folder(tmp_path):
+    return shutil.copytree(STORED / "run", tmp_path / "run")
+
+
+@pytest.mark.parametrize("file", sorted((STORED / "run" / "tables").iterdir()), ids=lambda file: file.stem)
+def test_every_stored_value_is_read(run_folder, file):
+    stored = duckdb.read_parquet(str(file))
+    columns = ", ".join(f'"{column}"' for column in stored.columns)
+    with makespan.open_run(run_folder) as run:
+        read = run.sql(f"SELECT {columns} FROM {file.stem}").fetchall()
+    assert sorted(map(repr, read)) == sorted(map(repr, stored.fetchall()))
+
+
+def test_it_is_explained_and_replayed(run_folder):
+    report = json.loads(subprocess.check_output([*MAKESPAN, "report", "--json", run_folder]))
+    assert (report["tasks"], report["dropped_events"]) == (8, 0)
+    assert report["work_s"] > report["critical_path_s"] > 0.7
+    predicted = json.loads(
+        subprocess.check_output([*MAKESPAN, "whatif", "--cpus", "8", "--json", run_folder])
+    )
+    assert predicted["makespan_s"] >= report["critical_path_s"]
+
+
+def test_history_still_knows_the_slow_shard(tmp_path):
+    estimator = History(Path(shutil.copy(STORED / "history.json", tmp_path))).load()
+    calls = estimator.functions["job.load"].calls_ns
+    assert calls[fingerprint(["large"], {})] > 0.6e9 > calls[fingerprint(["a"], {})]
