@@ -39,10 +39,16 @@ RAY_JOB = """
                 planted.planted_leak()
                 await asyncio.sleep(0.2)
 
+    @ray.remote(num_cpus=0, max_concurrency=2)
+    class Threaded:
+        def hoard(self, stop):
+            return planted.leak(stop)
+
     ray.init(runtime_env={"env_vars": {"PYTHONPATH": os.environ["PYTHONPATH"]}})
     stop, fifo, drivers_fifo = sys.argv[1:]
-    keeper = Keeper.remote()
-    refs = [burn.remote(stop), leak.remote(stop), hang.remote(fifo), keeper.keep.remote(stop)]
+    keeper, threaded = Keeper.remote(), Threaded.remote()
+    refs = [burn.remote(stop), leak.remote(stop), hang.remote(fifo)]
+    refs += [keeper.keep.remote(stop), threaded.hoard.remote(stop)]
     print("RESULT", json.dumps(ray.get(refs)), flush=True)
     planted.planted_hang(drivers_fifo)
 """
@@ -145,6 +151,11 @@ def test_an_async_actor_and_its_call(job):
     assert "ray::Keeper" in get(job, "/task/traceback", task_id=call["task"])
 
 
+def test_a_threaded_actors_leak_is_found(job):
+    recorded(job, "SELECT task FROM tasks WHERE function = 'Threaded.hoard' AND start_ns > 0")
+    assert "planted_leak" in get(job, "/memory_profile", actor_id="Threaded", duration=1, leaks=1)
+
+
 def test_the_manuals_commands(job):
     listing, stack, *_ = run_manual("Profile a running job", job.run, job.folder)
     assert "(driver)" in listing and "burn (" in stack
@@ -159,7 +170,7 @@ def test_a_hung_driver_is_found_and_the_job_survives_it_all(job):
     assert len(live_processes(job.run)) >= 2
     release(job.drivers_fifo)
     finished = finish(job.process, job.run)
-    assert finished.result == [None] * 4
+    assert finished.result == [None] * 5
     assert not [line for line in finished.warnings if "profil" in line]
     assert finished.rows("SELECT max(attempts) AS most FROM tasks") == [{"most": 1}]
     assert finished.rows("FROM profiles WHERE target LIKE 'the driver%'")

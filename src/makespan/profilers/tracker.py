@@ -15,6 +15,8 @@ from makespan.profilers.errors import ProfilingError
 from makespan.profilers.stacks import NO_PYTHON_FRAME, OWN_FOLDER, Stack, capture_of, frame_label
 
 _EXIT_TIMEOUT_S = 5.0
+# Compiled code calls the methods of threaded and async actors, so these are outermost in the user's stacks.
+_TASK_WRAPPERS = (os.path.join("ray", "worker.py"), os.path.join("ray", "execution.py"))
 _tracking = threading.Lock()
 _exiting = threading.Event()
 
@@ -64,7 +66,8 @@ def read_allocations(file: str, leaks: bool) -> Iterator[tuple[Stack, int, int]]
 
 def _is_our_thread(frames: list[tuple[str, str, int]]) -> bool:
     files = (file for _, file, _ in reversed(frames) if file != threading.__file__)
-    return next(files, "").startswith(OWN_FOLDER)
+    outermost = next(files, "")
+    return outermost.startswith(OWN_FOLDER) and not outermost.endswith(_TASK_WRAPPERS)
 
 
 def main() -> None:
