@@ -74,7 +74,8 @@ def who_decided(rows):
     return {row["name"]: sorted(row["deciders"]) for row in rows}
 
 
+# Not `decided_by`: Ray moves a task whose slot was taken by a worker that had not reconnected yet.
 DECIDERS = """
-    SELECT name, list(DISTINCT decided_by) AS deciders FROM tasks
+    SELECT name, list(DISTINCT if(chosen_node IS NULL, 'engine', 'service')) AS deciders FROM tasks
     WHERE function = 'leaf' AND parent IS NULL GROUP BY name
 """
