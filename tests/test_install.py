@@ -51,6 +51,7 @@ def test_a_clean_install(tmp_path, ray_env, source):
 
     without_extra = makespan("run", "--profile", "memory", "job.py")
     assert without_extra.returncode == 2 and "pip install '.[profile]'" in without_extra.stderr
+    assert "pip install 'memray>=" in without_extra.stderr
 
     (package,) = (tmp_path / "venv").glob("lib/*/site-packages/makespan")
     tracked = subprocess.check_output(["git", "ls-files"], cwd=ROOT / "src" / "makespan", text=True)

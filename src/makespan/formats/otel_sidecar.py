@@ -9,7 +9,7 @@ import threading
 import time
 from pathlib import Path
 
-from makespan.model.errors import UserError
+from makespan.model.errors import UserError, install_hint
 from makespan.trace.journal import JOURNAL_FOLDER
 from makespan.trace.records.tasks import Attempt, Span, Submission
 
@@ -87,7 +87,4 @@ def _require(module: str) -> None:
     with contextlib.suppress(ImportError):
         if importlib.util.find_spec(module) is not None:
             return
-    raise UserError(
-        f'tracing_backend="otel" needs {module}. '
-        "In a clone of makespan, install it with: pip install '.[otel]'"
-    )
+    raise UserError(f'tracing_backend="otel" needs {module}. ' + install_hint("otel"))

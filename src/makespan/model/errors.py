@@ -17,10 +17,20 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UserError(
-            f"{module} cannot be imported ({error}). "
-            f"In a clone of makespan, install it with: pip install '.[{extra}]'"
-        ) from error
+        raise UserError(f"{module} cannot be imported ({error}). {install_hint(extra)}") from error
+
+
+def install_hint(extra: str) -> str:
+    """Names the extra's own packages too, since not every install has a clone."""
+    from importlib import metadata
+
+    hint = f"In a clone of makespan, install it with: pip install '.[{extra}]'"
+    try:
+        requirements = [line.partition(";") for line in metadata.requires("makespan") or ()]
+    except metadata.PackageNotFoundError:
+        return hint
+    packages = [f"'{name.strip()}'" for name, _, marker in requirements if f"extra == '{extra}'" in marker]
+    return f"{hint}, or anywhere with: pip install {' '.join(packages)}" if packages else hint
 
 
 def warn_once(topic: str, text: str) -> None:
