@@ -70,9 +70,9 @@ def test_report_as_text(slow):
 def test_report_as_a_page_never_overwrites_unasked(slow, tmp_path):
     page = tmp_path / "report.html"
     page.write_text("mine")
-    with pytest.raises(UserError, match="--force"):
+    with pytest.raises(UserError, match="--overwrite"):
         invoke(report, slow, "--html", page)
-    assert invoke(report, slow, "--html", page, "--force") == ""
+    assert invoke(report, slow, "--html", page, "--overwrite") == ""
     assert page.read_text().lower().startswith("<!doctype html")
 
 

@@ -17,11 +17,11 @@ _TEXT_TOP = 10
     type=click.Path(dir_okay=False, path_type=Path),
     help="Write a page that opens without a server.",
 )
-@click.option("--force", is_flag=True, help="Let --html replace a file.")
+@click.option("--overwrite", is_flag=True, help="Let --html replace a file.")
 @click.option(
     "--top", type=click.IntRange(min=0), help="Rows in each table; 0 for all.  [default: 10, in JSON 100]"
 )
-def command(run: str | None, as_json: bool, html: Path | None, force: bool, top: int | None) -> None:
+def command(run: str | None, as_json: bool, html: Path | None, overwrite: bool, top: int | None) -> None:
     """Explain where the time of RUN went. RUN is a folder or id, by default the latest."""
     import json
 
@@ -31,8 +31,8 @@ def command(run: str | None, as_json: bool, html: Path | None, force: bool, top:
     from makespan.cli._waiting import working
     from makespan.trace.run import open_run
 
-    if html is not None and html.exists() and not force:
-        raise UserError(f"{html} already exists. Choose another file, or add --force to replace it.")
+    if html is not None and html.exists() and not overwrite:
+        raise UserError(f"{html} already exists. Choose another file, or add --overwrite to replace it.")
     if top is None:
         top = DEFAULT_TOP if as_json else _TEXT_TOP
     with working("Analysing the run"), open_run(run) as opened:

@@ -30,7 +30,6 @@ from ray.util.tracing.tracing_helper import _is_tracing_enabled
 
 OLDEST_RELEASE = (2, 50)
 STREAMING = _raylet.STREAMING_GENERATOR_RETURN
-POSITIONAL = ray._common.signature.DUMMY_TYPE
 # Ray's default for `max_direct_call_object_size`: larger arguments go through the object store.
 MAX_INLINE_BYTES = 100 * 1024
 
