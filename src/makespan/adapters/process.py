@@ -8,7 +8,6 @@ import pkgutil
 import socket
 import threading
 import time
-from collections.abc import Iterator
 from typing import Literal
 
 from makespan.model.errors import warn_once
@@ -19,13 +18,52 @@ from makespan.trace.python_calls import record_python_calls
 from makespan.trace.recorder import Recorder, new_process_id
 from makespan.trace.records.tasks import Attempt, Process
 from makespan.trace.uplink import Uplink
-from makespan.trace.usage import MemoryGauge
+from makespan.trace.usage import HelperCpuGauge, MemoryGauge
 
 MAX_ERROR_CHARACTERS = 2_000
 Role = Literal["driver", "worker", "scheduler"]
 
 _processes_by_job: dict[str, "JobProcess"] = {}
 _joining = threading.RLock()
+
+
+class Running:
+    """Times a task's function. Not a generator, since every task pays for it."""
+
+    __slots__ = ("_cpu_before_ns", "_helpers", "_observing", "_outer", "_task")
+
+    def __init__(
+        self,
+        task: RunningTask,
+        owns_thread: bool,
+        helpers: HelperCpuGauge | None,
+        observing: contextlib.ExitStack | None,
+    ) -> None:
+        self._task, self._helpers, self._observing = task, helpers, observing
+        self._outer = context.running_task.get()
+        context.running_task.set(task)
+        task.attempt.thread = thread = threading.get_native_id()
+        if helpers is not None:
+            helpers.start(time.time_ns(), thread)
+        self._cpu_before_ns = time.thread_time_ns() if owns_thread else None
+        task.attempt.start_ns = time.time_ns()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        attempt = self._task.attempt
+        attempt.finish_ns = finish_ns = time.time_ns()
+        if error is not None:
+            fail(attempt, error)
+        if self._cpu_before_ns is not None:
+            attempt.cpu_ns = time.thread_time_ns() - self._cpu_before_ns
+            if self._helpers is not None:
+                attempt.cpu_ns += self._helpers.stop(finish_ns - (attempt.start_ns or 0))
+        context.running_task.set(self._outer)
+        if self._observing is not None:
+            with contextlib.suppress(Exception):
+                self._observing.close()
 
 
 class JobProcess:
@@ -44,6 +82,7 @@ class JobProcess:
             cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
         )
         self._memory = MemoryGauge()
+        self._helper_cpu = HelperCpuGauge()
         # Attempts under way, by identity, and whether each has been written as running.
         self._running: dict[int, Attempt] = {}
         self._announced: set[int] = set()
@@ -77,39 +116,19 @@ class JobProcess:
         trace = trace or task
         sampled = context.is_sampled(trace, self.settings.tracing_sampling_rate)
         self._running[id(attempt)] = attempt
-        return RunningTask(self.recorder, attempt, function, trace, sampled, options or Options())
+        return RunningTask(self.recorder, attempt, function, trace, sampled, options or context.NO_OPTIONS)
 
-    @contextlib.contextmanager
-    def running(self, task: RunningTask, *, owns_thread: bool = True) -> Iterator[None]:
+    def running(self, task: RunningTask, *, owns_thread: bool = True) -> Running:
         """Around the user's function. A coroutine shares its thread, so its CPU time is not known."""
-        attempt = task.attempt
         observing = self._observe(task) if owns_thread else None
-        outer = context.running_task.get()
-        context.running_task.set(task)
-        attempt.thread = threading.get_native_id()
-        # Alone in the process, a task is charged for the threads that it starts too.
-        cpu_clock = time.process_time_ns if len(self._running) == 1 else time.thread_time_ns
-        cpu_before_ns = cpu_clock()
-        attempt.start_ns = time.time_ns()
-        try:
-            yield
-        except BaseException as error:
-            fail(attempt, error)
-            raise
-        finally:
-            attempt.finish_ns = time.time_ns()
-            if owns_thread:
-                attempt.cpu_ns = cpu_clock() - cpu_before_ns
-            context.running_task.set(outer)
-            if observing is not None:
-                with contextlib.suppress(Exception):
-                    observing.close()
+        helpers = self._helper_cpu if owns_thread and len(self._running) == 1 else None
+        return Running(task, owns_thread, helpers, observing)
 
     def end(self, task: RunningTask) -> None:
         attempt = task.attempt
         if self._running.pop(id(attempt), None) is not None:
             attempt.outcome = attempt.outcome or "ok"
-            _note_memory(attempt, self._memory.peak_bytes())
+            _note_memory(attempt, self._memory.peak_bytes_after(attempt.cpu_ns))
             self.recorder.record(attempt)
 
     def leave(self) -> None:

@@ -37,7 +37,7 @@ recorder: Recorder | None = None
 running_task: ContextVar[RunningTask | None] = ContextVar("makespan_task", default=None)
 open_span: ContextVar[str | None] = ContextVar("makespan_span", default=None)
 _chosen_options: ContextVar[Options | None] = ContextVar("makespan_options", default=None)
-_NO_OPTIONS = Options()
+NO_OPTIONS = Options()
 
 task_observers: list[Observer] = []
 """Each is entered around every task's function, on its thread, with the function's name."""
@@ -63,7 +63,7 @@ def current_options() -> Options:
     if chosen := _chosen_options.get():
         return chosen
     task = running_task.get()
-    return task.options if task else _NO_OPTIONS
+    return task.options if task else NO_OPTIONS
 
 
 def check_options(priority: int | None, queue: str | None) -> None:

@@ -5,8 +5,10 @@ import inspect
 import threading
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Generator
+from types import GeneratorType
 from typing import Any
 
+from makespan.adapters.process import Running
 from makespan.adapters.ray import private
 from makespan.adapters.ray.attachment import Attachment
 from makespan.adapters.ray.tasks import Call
@@ -32,7 +34,7 @@ class Execution:
     def __init__(self, job: Attachment, ticket: Ticket, function: str, received_ns: int | None) -> None:
         self._job = job
         self._ticket = ticket
-        self._scope: contextlib.AbstractContextManager[None] | None = None
+        self._scope: Running | None = None
         self._exiting = ticket.last_task
         self._ended = False
         # Whether what is serialised now is its output, rather than something that it puts or submits.
@@ -42,15 +44,16 @@ class Execution:
             function,
             received_ns=received_ns,
             trace=ticket.trace,
-            options=Options(ticket.priority, ticket.queue),
+            options=None
+            if ticket.priority is ticket.queue is None
+            else Options(ticket.priority, ticket.queue),
         )
-        self.task.attempt.gpu_ids = private.gpu_ids()
+        self.task.attempt.gpu_ids = private.gpu_ids() if ticket.may_have_gpus else ()
 
     def start(self, *, owns_thread: bool = True) -> None:
         if self._ticket.function:
             self._job.waits.task = self._ticket.task
         self._scope = self._job.process.running(self.task, owns_thread=owns_thread)
-        self._scope.__enter__()
 
     def stop(self, error: BaseException | None = None) -> None:
         """The user's code is over."""
@@ -59,14 +62,13 @@ class Execution:
             return
         self.is_storing = True
         self._job.waits.task = None
-        if isinstance(error, SystemExit) or type(error).__name__ == "AsyncioActorExit":
+        if error is not None and (
+            isinstance(error, SystemExit) or type(error).__name__ == "AsyncioActorExit"
+        ):
             self._exiting = True
             if not self._ticket.function:
                 error = None  # how an actor ends itself
-        if error is None or isinstance(error, GeneratorExit):
-            scope.__exit__(None, None, None)
-        else:
-            scope.__exit__(type(error), error, error.__traceback__)
+        scope.__exit__(None, None if isinstance(error, GeneratorExit) else error, None)
 
     def end(self) -> None:
         """Its outputs are stored too."""
@@ -88,7 +90,7 @@ class Execution:
 
     def follow(self, result: Any) -> Any:
         """A generator's work lies ahead, so it stays under way. Anything else has been done."""
-        if inspect.isgenerator(result):
+        if type(result) is GeneratorType:
             return self._drive(result)
         self.stop()
         return result

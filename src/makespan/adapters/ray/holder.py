@@ -25,6 +25,9 @@ _MAX_BURST_S = 0.015
 # While nothing waits anywhere, news is not urgent.
 _IDLE_DELAY_S = 0.025
 _ANSWER_TIMEOUT_S = 1.0
+# Nor is the end of a task that was sent ahead, until this part of the backlog has ended.
+_BACKLOG_PART = 8
+_BACKLOG_DELAY_S = 0.02
 
 
 class Holder:
@@ -44,6 +47,8 @@ class Holder:
         self._finished: deque[Entry] = deque()
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._woken = False
+        self._urgent = False
+        self._backlog: set[Entry] = set()
         self._pump: threading.Thread | None = None
         self.closed = False
         # In a worker: what waits, by the task that submitted it.
@@ -114,18 +119,28 @@ class Holder:
                 return
             self._added_since_pause += 1
             singly = self._submits_singly and self._added_since_pause == 1
-            if singly:
-                self._absorb()
+            reason = self._bypass or start_because
+            if singly and not (reason or self.waiting) and (loan := self._loan_for(entry)):
+                # Ray first, and the books while it runs. The lent slot's last task must be reported before.
+                earlier = len(self._finished)
+                self._borrower = entry
+                self._release(entry, loan.node, "loan", "")
+                self._absorb(earlier)
+                self.send(event)
+                self.send(TaskStarted(event.task, entry.node))
+                self._wake_pump()
+                return
             self.send(event)
-            if reason := self._bypass or start_because:
+            if reason:
                 self.start_now(entry, reason)
-            elif not (singly and not self.waiting and self._borrow(entry)):
+            else:
                 self.waiting[event.task] = entry
                 if self._children is not None:
                     self._children.setdefault(event.parent, {})[event.task] = entry
                 self._burst.append(entry)
                 if len(self._burst) == 1:
                     self._burst_began_s = time.monotonic()
+                    self._urgent = True
                     self._wake.put(None)
 
     def ask(self, entry: Entry) -> str:
@@ -200,7 +215,8 @@ class Holder:
         if entry.done_ns is None:
             entry.done_ns = time.time_ns()
             self._finished.append(entry)
-            self._wake_pump()
+            can_wait = entry in self._backlog and len(self._finished) * _BACKLOG_PART < len(self._backlog)
+            self._wake_pump(urgent=not can_wait)
 
     def later(self, chore: Callable[[], None]) -> None:
         """Have the pump do something. Safe in a finaliser."""
@@ -243,6 +259,8 @@ class Holder:
             if type(decision) is Placed:
                 with self.lock:
                     if (entry := self.waiting.get(decision.task)) is not None:
+                        if decision.ahead:
+                            self._backlog.add(entry)
                         self._release(entry, decision.node, decision.place_reason, decision.wait_reason)
             elif type(decision) is Loan:
                 self._loan = decision if decision.node is not None else None
@@ -294,8 +312,13 @@ class Holder:
                 del self._children[event.parent]
         return self.waiting.pop(event.task, None) is not None
 
-    def _borrow(self, entry: Entry) -> bool:
+    def _borrow(self, entry: Entry) -> None:
         """Start a lone task on the lent slot, without a round trip."""
+        if loan := self._loan_for(entry):
+            self._borrower = entry
+            self.start_now(entry, "loan", loan.node)
+
+    def _loan_for(self, entry: Entry) -> Loan | None:
         loan, event = self._loan, entry.event
         if (
             loan is None
@@ -310,19 +333,18 @@ class Holder:
             or event.input_bytes
             or any(amount > loan.resources.get(name, 0) for name, amount in event.resources.items())
         ):
-            return False
-        self._borrower = entry
-        self.start_now(entry, "loan", loan.node)
-        return True
+            return None
+        return loan
 
-    def _absorb(self) -> None:
-        """Take in the results that have arrived."""
-        while self._finished:
+    def _absorb(self, count: int | None = None) -> None:
+        """Take in the results that have arrived, or the first of them."""
+        for _ in range(len(self._finished) if count is None else count):
             entry = self._finished.popleft()
             task = entry.event.task
             if self.entries.pop(task, None) is None:
                 continue
             self._stop_waiting(entry)
+            self._backlog.discard(entry)
             output_bytes = entry.settle()
             outcome: Outcome = "ok"
             error = None
@@ -339,24 +361,29 @@ class Holder:
 
     # The pump
 
-    def _wake_pump(self) -> None:
-        if not self._woken:
-            self._woken = True
+    def _wake_pump(self, *, urgent: bool = True) -> None:
+        if not self._woken or (urgent and not self._urgent):
+            self._woken, self._urgent = True, urgent or self._urgent
             self._wake.put(None)
 
     def _run_pump(self) -> None:
         while not self.closed:
             self._wake.get()
             if not self.waiting and (self._loan is not None or not self.connected):
-                with contextlib.suppress(queue.Empty):
-                    self._wake.get(timeout=_IDLE_DELAY_S)
+                self._linger(_IDLE_DELAY_S)
+            elif not self._urgent:
+                self._linger(_BACKLOG_DELAY_S)
             self._await_end_of_burst()
-            self._woken = False
+            self._woken = self._urgent = False
             try:
                 self._pump_once()
             except Exception as error:
                 warn_once("ray-pump", f"the Ray adapter failed ({error!r}). Ray schedules the rest itself.")
                 self.stop_holding("adapter-failed")
+
+    def _linger(self, timeout_s: float) -> None:
+        with contextlib.suppress(queue.Empty):
+            self._wake.get(timeout=timeout_s)
 
     def _await_end_of_burst(self) -> None:
         seen = 0

@@ -17,7 +17,7 @@ from makespan.adapters.ray.attachment import Attachment
 from makespan.adapters.ray.bootstrap import with_bootstrap
 from makespan.adapters.ray.refs import StandIn, real_refs, receive_ref
 from makespan.adapters.ray.request import read_request
-from makespan.adapters.ray.ticket import spare_children_key
+from makespan.adapters.ray.ticket import TICKET_KEYWORD, spare_children_key
 from makespan.model.errors import warn_once
 
 _PLAIN_OPTION_TYPES = (type(None), bool, int, float, str)
@@ -244,7 +244,16 @@ def _cancel_task(core: Any, ref: Any, force: bool, recursive: bool) -> Any:
 def serialize(serialization_context: Any, value: Any) -> Any:
     if type(value) is Captured:
         return value.serialized
+    if value is TICKET_KEYWORD:
+        return _serialized_ticket_keyword()
     return _stock_serialize(serialization_context, value)
+
+
+@functools.cache
+def _serialized_ticket_keyword() -> Any:
+    return private.copy_serialized(
+        _stock_serialize(private.worker.get_serialization_context(), TICKET_KEYWORD)
+    )
 
 
 _stock_serialize = private.stock("serialize")

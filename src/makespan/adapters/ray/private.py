@@ -258,7 +258,19 @@ def copy_serialized(serialized: Any) -> Any:
 
 
 def serialized_bytes(objects: Sequence[Any]) -> int:
-    return sum(len(each[0]) for each in objects if each[0] is not None)
+    return sum([len(each[0]) for each in objects if each[0] is not None])
+
+
+def is_text(received: Any, packed: bytes) -> bool:
+    """Whether an argument is this MessagePack string. Ray's header before it has bytes that are never set."""
+    data = received[0]
+    return bool(
+        received[1] == b"XLANG" and len(data) == 9 + len(packed) and data.to_pybytes().endswith(packed)
+    )
+
+
+def raw_bytes(received: Any) -> bytes | None:
+    return received[0].to_pybytes() if received[1] == b"RAW" and received[0] is not None else None
 
 
 def task_of(ref: Any) -> str | None:
@@ -375,8 +387,9 @@ def is_async_actor() -> bool:
 
 
 def gpu_ids() -> tuple[str, ...]:
-    if any(name.startswith("GPU") for name in worker.core_worker.resource_ids()):
-        return tuple(sorted(map(str, ray.get_gpu_ids())))
+    for name in worker.core_worker.resource_ids():
+        if name.startswith("GPU"):
+            return tuple(sorted(map(str, ray.get_gpu_ids())))
     return ()
 
 

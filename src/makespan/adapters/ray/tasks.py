@@ -235,7 +235,15 @@ def submit(process: JobProcess, holder: Holder, shape: Shape, flat_arguments: li
     parent_id, trace = (parent.attempt.task, parent.trace) if parent else (None, None)
     priority, queue = options.priority, options.queue
     ticket = Ticket(
-        process.settings.job, task, shape.history_key, fingerprint, trace, priority, queue, shape.last_task
+        process.settings.job,
+        task,
+        shape.history_key,
+        fingerprint,
+        trace,
+        priority,
+        queue,
+        shape.last_task,
+        "GPU" in request.resources,
     )
     captured += (TICKET_KEYWORD, encode_ticket(ticket))
     event = TaskSubmitted(

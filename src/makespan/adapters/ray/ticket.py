@@ -20,6 +20,7 @@ class Ticket(msgspec.Struct, array_like=True, gc=False):
     queue: str | None = None
     # Ray may end the worker straight after this task.
     last_task: bool = False
+    may_have_gpus: bool = True
 
 
 encode_ticket = msgspec.msgpack.Encoder().encode

@@ -1,13 +1,13 @@
 """The worker's side: attaches to the job, and wraps the functions and methods that Ray runs."""
 
-import contextlib
 import functools
 import inspect
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import ray
 
 from makespan.adapters.process import join_job
@@ -17,6 +17,10 @@ from makespan.adapters.ray.execution import Execution, drop_own_frame
 from makespan.adapters.ray.ticket import GATE_KEYWORD, TICKET_KEYWORD, Ticket, decode_ticket, settings_key
 from makespan.model.errors import warn_once
 from makespan.model.job import JobSettings
+
+_HIDDEN_KEYWORDS = (TICKET_KEYWORD, GATE_KEYWORD)
+_TICKET_KEYWORD_BYTES = msgspec.msgpack.encode(TICKET_KEYWORD)
+_stock_execute, _stock_deserialize = private.stock("execute"), private.stock("deserialize")
 
 _attaching = threading.Lock()
 _ended_jobs: set[str] = set()
@@ -149,36 +153,57 @@ def _make_method(manager: Any, method_name: str, method: Any, *rest: Any, **keyw
     return _traced(executor, f"{_loaded_class_name}.{method_name}", is_async=is_async)
 
 
-@contextlib.contextmanager
-def _execute(*titles: Any) -> Iterator[None]:
+class _Frame:
     """Ray sets the process's title around all that it does for a task, which makes this our frame."""
-    # An async actor's calls interleave on one thread, so their phases cannot be told apart.
-    if not private.is_async_actor():
-        _thread.received_ns, _thread.deserialize_ns, _thread.input_bytes = time.time_ns(), 0, 0
-    try:
-        with private.stock("execute")(*titles):
-            yield
-    finally:
-        execution, _thread.execution, _thread.received_ns = _thread.execution, None, None
-        if execution is not None:
-            try:
-                execution.stop()
-                execution.task.attempt.stored_ns = time.time_ns()
-                execution.end()
-            except Exception as error:
-                warn_once("ray-worker", f"a task could not be recorded ({error!r}).")
+
+    __slots__ = ("_titled",)
+
+    def __init__(self, titled: Any) -> None:
+        self._titled = titled
+
+    def __enter__(self) -> None:
+        # An async actor's calls interleave on one thread, so their phases cannot be told apart.
+        if not private.is_async_actor():
+            _thread.received_ns, _thread.deserialize_ns, _thread.input_bytes = time.time_ns(), 0, 0
+        self._titled.__enter__()
+
+    def __exit__(self, *raised: Any) -> Any:
+        try:
+            return self._titled.__exit__(*raised)
+        finally:
+            execution, _thread.execution, _thread.received_ns = _thread.execution, None, None
+            if execution is not None:
+                try:
+                    execution.stop()
+                    execution.task.attempt.stored_ns = time.time_ns()
+                    execution.end()
+                except Exception as error:
+                    warn_once("ray-worker", f"a task could not be recorded ({error!r}).")
 
 
-def _deserialize(worker: Any, objects: Any, *rest: Any, **keywords: Any) -> Any:
+def _execute(*titles: Any) -> _Frame:
+    return _Frame(_stock_execute(*titles))
+
+
+def _deserialize(worker: Any, objects: Any, refs: Any, *rest: Any, **keywords: Any) -> Any:
     if _thread.received_ns is None or _thread.execution is not None:
-        return private.stock("deserialize")(worker, objects, *rest, **keywords)
+        return _stock_deserialize(worker, objects, refs, *rest, **keywords)
     start_ns = time.time_ns()
-    values = private.stock("deserialize")(worker, objects, *rest, **keywords)
-    _thread.deserialize_ns = time.time_ns() - start_ns
-    # Names alternate with values, and ours come last.
-    count = len(values)
-    while count and type(values[count - 2]) is str and values[count - 2] in (TICKET_KEYWORD, GATE_KEYWORD):
+    # Names alternate with values, and ours come last. Ray would take as long over them as over the rest.
+    count = len(objects)
+    if (
+        count > 1
+        and private.is_text(objects[-2], _TICKET_KEYWORD_BYTES)
+        and (ticket := private.raw_bytes(objects[-1]))
+    ):
         count -= 2
+        values = _stock_deserialize(worker, objects[:count], refs[:count], *rest, **keywords) if count else []
+        values += (TICKET_KEYWORD, ticket)
+    else:
+        values = _stock_deserialize(worker, objects, refs, *rest, **keywords)
+        while count > 1 and type(values[count - 2]) is str and values[count - 2] in _HIDDEN_KEYWORDS:
+            count -= 2
+    _thread.deserialize_ns = time.time_ns() - start_ns
     _thread.input_bytes = private.serialized_bytes(objects[1:count:2])
     return values
 
