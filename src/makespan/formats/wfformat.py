@@ -128,7 +128,13 @@ def read(paths: Sequence[Path]) -> Iterator[Record]:
         task, facts = tasks[key], measured[key]
         cpus = facts.core_count or facts.cores or 1.0
         yield Submission(
-            key, _PROCESS, _function(key, task), origin_ns, deps=parents[key], resources={"CPU": cpus}
+            key,
+            _PROCESS,
+            _function(key, task),
+            origin_ns,
+            deps=parents[key],
+            resources={"CPU": cpus},
+            fingerprint=key,  # stands for its arguments, so that a simulation's history tells the tasks apart
         )
         yield Attempt(
             key,
