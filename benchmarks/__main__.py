@@ -16,6 +16,9 @@ from benchmarks.results import bar_chart, describe, summarise
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("only", nargs="*", help="run the benchmarks whose names contain one of these")
+    parser.add_argument(
+        "--without", action="append", default=[], help="leave out those whose names contain it"
+    )
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--nodes", type=int, default=4, help="local nodes, of 2 CPUs and 2 logical GPUs each")
     parser.add_argument("--address", help="use this Ray cluster instead of a local one")
@@ -28,6 +31,7 @@ def main() -> None:
     options = parser.parse_args()
     cases = all_cases([file.resolve() for file in options.workflow], options.nodes, options.training)
     chosen = [name for name in cases if not options.only or any(word in name for word in options.only)]
+    chosen = [name for name in chosen if not any(word in name for word in options.without)]
     if not chosen or options.runs < 1:
         parser.error(f"nothing to run. The benchmarks are: {', '.join(cases)}")
     options.out.mkdir(parents=True, exist_ok=True)

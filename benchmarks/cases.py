@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.ideal_schedule import ideal_seconds
 from benchmarks.jobs import MAKESPAN, Job
 
 OWN_WORKLOADS = Path(__file__).with_name("workloads")
@@ -37,6 +38,33 @@ def against_stock(*command: object, again: bool = False, observe: bool = False) 
         if observe:
             contenders["observe"] = ["--observe"]
         return {name: stage.start(command, options, home).figures() for name, options in contenders.items()}
+
+    return play
+
+
+def workflow(file: Path) -> Case:
+    def play(stage: Stage, home: Path) -> Round:
+        command = ("workflow.py", file)
+        played = against_stock(*command)(stage, home)
+        second = stage.start(command, [], home).figures(
+            "(SELECT count(*) FROM nodes) AS nodes, (SELECT max(cpus) FROM nodes) AS cpus"
+        )
+        ideal_s = ideal_seconds(file, second["bound"], second.pop("nodes"), second.pop("cpus"))
+        return played | {"second run": second | {"ideal_seconds": ideal_s}}
+
+    return play
+
+
+def ten_times(count: int) -> Case:
+    """No-ops, and ten times as many. `recorded` leaves out those that warm the cluster up."""
+
+    def play(stage: Stage, home: Path) -> Round:
+        complete = "count(finish_ns) FILTER (function = (SELECT mode(function) FROM tasks)) AS recorded"
+        lost = "(SELECT coalesce(sum(count), 0) FROM losses) AS lost"
+        return {
+            f"{tasks:,} tasks": stage.start(["uniform.py", tasks, 0], [], home).figures(f"{complete}, {lost}")
+            for tasks in (count, 10 * count)
+        }
 
     return play
 
@@ -105,7 +133,7 @@ def weighted_queues(stage: Stage, home: Path) -> Round:
 def all_cases(workflows: Sequence[Path], nodes: int, with_training: bool) -> dict[str, Case]:
     cases = {
         "long_tail": against_stock("long_tail.py", again=True),
-        **{f"workflow {file.stem}": against_stock("workflow.py", file, again=True) for file in workflows},
+        **{f"workflow {file.stem}": workflow(file) for file in workflows},
         "reversed_history": with_history(
             ["misleading.py"], ["misleading.py"], "reversed history", BENCHMARK_REVERSED="1"
         ),
@@ -115,17 +143,18 @@ def all_cases(workflows: Sequence[Path], nodes: int, with_training: bool) -> dic
         "uniform 4000 0": against_stock("uniform.py", 4000, 0),
         "chain": against_stock("latency.py", "chain", 1000),
         "rounds": against_stock("latency.py", "rounds", 1000),
+        "start_up": against_stock("start_up.py"),
+        "ten_times": ten_times(20_000),
         "producers_first": against_stock("producers_first.py"),
         "wide_request": against_stock("wide_request.py"),
         "gpu_fractions": against_stock("gpu_fractions.py"),
         "tenants": tenants,
         "weighted_queues": weighted_queues,
-        "monte_carlo_pi": against_stock("monte_carlo_pi.py", 2_000_000),
+        "monte_carlo_pi": against_stock("monte_carlo_pi.py", 1_000_000),
     }
     if with_training:
-        workers = {1: 2, 2: 4}.get(nodes, 8)
-        cases["train_torch"] = against_stock("train_torch.py", workers)
-        cases["train_torch 16 workers"] = against_stock("train_torch.py", 16)
+        cases["train_torch"] = against_stock("train_torch.py", nodes)
+        cases["sixteen_torch_workers"] = against_stock("train_torch.py", 16)
         cases["train_xgboost"] = against_stock("train_xgboost.py", nodes)
     if workflows:
         cases["other_arguments"] = with_history(

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -20,12 +21,13 @@ class Job:
         """`options` are those of `makespan run`, or None for the stock engine."""
         self._scratch = tempfile.TemporaryDirectory()
         self._run = None if options is None else Path(self._scratch.name, "run")
+        self._launched_s = time.monotonic()
         self._log = Path(self._scratch.name, "stderr")
         launcher = [sys.executable] if options is None else [*MAKESPAN, "run", "--out", self._run, *options]
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
                 [str(word) for word in (*launcher, *command)],
-                env={**os.environ, **env},
+                env={**os.environ, **env, "BENCHMARK_LAUNCHED_S": str(time.time())},
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,
@@ -35,8 +37,11 @@ class Job:
         if not any(line.startswith(text) for line in self._process.stdout or ()):
             self.figures()
 
-    def figures(self) -> dict:
-        """What it printed, and under makespan the share of tasks that ran where the service said."""
+    def figures(self, more_sql: str = "NULL AS nothing") -> dict:
+        """What it printed, and under makespan the share of tasks that ran where the service said.
+
+        `more_sql` names further columns to take from the run's plain tasks.
+        """
         with self._scratch:
             try:
                 output, _ = self._process.communicate(timeout=JOB_TIMEOUT_S)
@@ -45,17 +50,17 @@ class Job:
             results = [line[7:] for line in output.splitlines() if line.startswith("RESULT ")]
             if self._process.returncode or not results:
                 raise SystemExit(f"{self._process.args} failed:\n{self._log.read_text()[-4000:]}")
-            figures = json.loads(results[-1])
+            figures = json.loads(results[-1]) | {"process_seconds": time.monotonic() - self._launched_s}
             if self._run is not None:
                 if keep := os.environ.get("BENCHMARK_KEEP_RUNS"):
                     shutil.copytree(self._run, tempfile.mkdtemp(dir=keep), dirs_exist_ok=True)
-                figures["decided"] = _decided_share(self._run)
+                figures |= _run_figures(self._run, more_sql)
             return figures
 
 
-def _decided_share(folder: Path) -> float | None:
+def _run_figures(folder: Path, more_sql: str) -> dict:
     import makespan
 
     with makespan.open_run(folder) as run:
-        row = run.row("SELECT avg((decided_by = 'service')::INT) AS share FROM tasks WHERE kind = 'task'")
-    return row["share"]
+        decided = "avg((decided_by = 'service')::INT) AS decided"
+        return run.row(f"SELECT {decided}, {more_sql} FROM tasks WHERE kind = 'task'")

@@ -27,7 +27,7 @@ def summarise(rounds: list[Round]) -> Summary:
 def describe(summary: Summary) -> Iterator[str]:
     for contender, figures in summary.items():
         text = ", ".join(f"{name} {_with_deviation(value)}" for name, value in figures.items())
-        if contender != "stock" and "seconds" in figures:
+        if contender != "stock" and "stock" in summary and "seconds" in figures:
             text += f"; {summary['stock']['seconds']['mean'] / figures['seconds']['mean']:.2f}x stock's speed"
         yield f"  {contender}: {text}"
 
@@ -36,7 +36,7 @@ def bar_chart(summaries: dict[str, Summary]) -> str:
     """SVG. Each benchmark has its own scale."""
     shapes, y = [], 10
     for case, summary in summaries.items():
-        figure = next(name for name in _CHARTED if name in summary["stock"])
+        figure = next(name for name in _CHARTED if name in next(iter(summary.values())))
         values = {contender: figures[figure] for contender, figures in summary.items()}
         scale = 400 / (max(value["mean"] + (value["sd"] or 0) for value in values.values()) or 1)
         shapes.append(f'<text x="10" y="{y + 14}" font-weight="bold">{html.escape(case)} ({figure})</text>')

@@ -51,8 +51,9 @@ Figures = dict[str, float]
 class InstantEngine:
     """A client whose tasks end as soon as they are placed."""
 
-    def __init__(self, endpoint: Endpoint, run_ns: int) -> None:
-        client = ClientInfo(job="j", cluster="c")
+    def __init__(self, endpoint: Endpoint, run_ns: int, job: str = "job") -> None:
+        client = ClientInfo(job=job, cluster=job)
+        self._job = job
         self.connection, self._parser, _ = open_connection(endpoint, client, REPLY_TIMEOUT_S)
         self.decisions = self.sent_ahead = 0
         self._run_ns = run_ns
@@ -72,7 +73,7 @@ class InstantEngine:
             self.connection.sendall(native.encode(native.AskStatus()))
             while not isinstance(reply := self._read(), native.StatusIs):
                 pass
-        return reply.status.clusters[0].jobs[0]
+        return next(each for each in reply.status.clusters if each.cluster == self._job).jobs[0]
 
     def finish(self, tasks: int, *, steady: bool) -> None:
         while tasks:
@@ -91,7 +92,7 @@ class InstantEngine:
             tasks -= len(placed)
 
     def _new_task(self) -> TaskSubmitted:
-        task = f"{next(self._numbers):016x}"
+        task = f"{self._job}-{next(self._numbers):012x}"
         return TaskSubmitted(task, "f", {"CPU": 1.0}, fingerprint=task)
 
     def _read(self) -> native.Reply:
