@@ -75,8 +75,8 @@ def listens(port):
 
 
 @contextlib.contextmanager
-def ray_head(*options, env):
-    port = free_port()
+def ray_head(*options, env, port=None):
+    port = port or free_port()
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as folder:
         command = [RAY, "start", "--head", "--block", f"--port={port}", f"--temp-dir={folder}", *options]
         command.append(f"--object-store-memory={100 << 20}")
@@ -134,22 +134,26 @@ def test_job_submission_and_ray_client(tmp_path, makespan_home, ray_token):
 
 
 @pytest.mark.slow
-def test_the_autoscaler_sees_held_tasks(tmp_path, ray_token):
-    head_id = "f" * 51 + "00000"  # what the provider below calls the head
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_autoscaler_sees_held_tasks(tmp_path, ray_token, version):
+    head_id, head_type = "f" * 51 + "00000", "ray.head.default"  # what the provider below calls the head
     node = {"node_config": {}, "min_workers": 0, "resources": {"CPU": 1, "object_store_memory": 100 << 20}}
     config = {
         "cluster_name": "local",
         "max_workers": 1,
         "provider": {
-            "type": "fake_multinode",  # Ray's own provider, which starts nodes on this machine
+            # Ray's own provider, which starts nodes on this machine. The wheel lacks its defaults.
+            "type": "external",
+            "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
             "head_node_id": head_id,
-            "launch_multiple": True,
+            "gcs_address": f"127.0.0.1:{(port := free_port())}",
+            "launch_multiple": version == 2,
             "use_node_id_as_ip": True,
             "disable_node_updaters": True,
             "disable_launch_config_check": True,
         },
-        "available_node_types": {"head": node | {"max_workers": 0}, "worker": node | {"max_workers": 1}},
-        "head_node_type": "head",
+        "available_node_types": {head_type: node | {"max_workers": 0}, "worker": node | {"max_workers": 1}},
+        "head_node_type": head_type,
         "upscaling_speed": 1.0,
         "idle_timeout_minutes": 5,
         **{key: [] for key in ("initialization_commands", "setup_commands", "head_setup_commands")},
@@ -176,17 +180,17 @@ def test_the_autoscaler_sees_held_tasks(tmp_path, ray_token):
     env = {
         "RAY_FAKE_CLUSTER": "1",
         "AUTOSCALER_UPDATE_INTERVAL_S": "1",
-        "RAY_enable_autoscaler_v2": "1",
-        "RAY_CLOUD_INSTANCE_ID": head_id,
+        "RAY_enable_autoscaler_v2": str(version - 1),
         "RAY_OVERRIDE_NODE_ID_FOR_TESTING": head_id,
-        "RAY_NODE_TYPE_NAME": "head",
     }
+    if version == 2:
+        env |= {"RAY_CLOUD_INSTANCE_ID": head_id, "RAY_NODE_TYPE_NAME": head_type}
     options = [
         "--num-cpus=1",
         "--include-dashboard=false",
         f"--autoscaling-config={tmp_path / 'cluster.yaml'}",
     ]
-    with ray_head(*options, env=env) as address:
+    with ray_head(*options, env=env, port=port) as address:
         finished = run_script(write_script(tmp_path, source), env={"RAY_ADDRESS": address})
     assert finished.warnings == []
     assert finished.rows("SELECT count(DISTINCT chosen_node) AS nodes, count(*) AS n FROM tasks") == [

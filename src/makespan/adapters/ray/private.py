@@ -411,6 +411,10 @@ def look_up_actor(actor_id: Any) -> tuple[bool, str | None]:
 
 def has_autoscaler() -> bool:
     """A fixed cluster runs a read-only autoscaler, which makes up a `node_...` type for each node."""
+    # Version 2 publishes nothing about itself, but its launchers name each node's type and instance.
+    nodes = worker.gcs_client.get_all_node_info(timeout=10).values()
+    if any(node.node_type_name or node.instance_id for node in nodes):
+        return True
     if config := ray._private.state.state.get_cluster_config():
         groups = [group for group in config.node_group_configs if not group.name.startswith("node_")]
         return any(not 0 <= group.max_count <= 1 for group in groups) or len(groups) > 1
