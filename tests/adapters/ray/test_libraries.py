@@ -1,6 +1,8 @@
 import pytest
 
 from tests.adapters.ray.checks import run_program
+from tests.server.support import Server
+from tests.support.programs import run_script, write_script
 
 KEPT = [number for number in range(2000) if number % 5]
 EXPECTED = {
@@ -19,3 +21,34 @@ def test_results_are_right_and_recorded(ray_env, tmp_path, library):
     kinds = {row["kind"] for row in finished.rows("SELECT DISTINCT kind FROM tasks WHERE outcome = 'ok'")}
     assert {"actor_creation", "actor_call"} <= kinds
     assert library != "data" or "generator" in kinds
+
+
+def test_a_dataset_is_not_held_to_what_another_left_over(ray_env, tmp_path):
+    source = """
+        import os, time, ray
+        from ray.data._internal.cluster_autoscaler import DefaultAutoscalingCoordinator
+
+        ray.init()
+        rival = DefaultAutoscalingCoordinator("rival")
+        rival.request_resources([{"CPU": 1}] * 4, expire_after_s=120)
+        while not rival.get_reserved_resources():
+            time.sleep(0.05)
+        folder = os.path.abspath("arrived")
+        os.mkdir(folder)
+
+        def meet(batch):
+            open(f"{folder}/{batch['id'][0]}", "w").close()
+            give_up_s = time.monotonic() + 40
+            while len(os.listdir(folder)) < 2 and time.monotonic() < give_up_s:
+                time.sleep(0.05)
+            return {"met": [len(os.listdir(folder))]}
+
+        try:
+            rows = ray.data.range(2, override_num_blocks=2).map_batches(meet, batch_size=None).take_all()
+        finally:
+            rival.cancel_request()
+        print("RESULT", [int(row["met"]) for row in rows])
+    """
+    with Server(tmp_path / "service") as server:
+        finished = run_script(write_script(tmp_path, source), "--server", server.address, env=ray_env)
+    assert finished.result == [2, 2]

@@ -1,0 +1,52 @@
+"""Leaves it to a shared service to divide the CPUs between Ray Data jobs.
+
+Ray Data reserves them for whichever dataset asked first, and a job submits no more than was reserved for it.
+The service would then never see the tasks that the job's share is for.
+"""
+
+import contextlib
+import functools
+import sys
+from typing import Any
+
+import ray
+
+from makespan.adapters.imports import when_imported
+from makespan.adapters.ray import attachment
+
+_MODULE = "ray.data._internal.execution.resource_manager"
+
+
+def install_hook() -> None:
+    when_imported(_MODULE, _wrap_manager)
+
+
+def _wrap_manager() -> None:
+    manager_class = sys.modules[_MODULE].ResourceManager
+    stock_init = manager_class.__init__
+
+    @functools.wraps(stock_init)
+    def init(manager: Any, *args: Any, **kwargs: Any) -> None:
+        stock_init(manager, *args, **kwargs)
+        with contextlib.suppress(Exception):  # on a release of another shape, Ray Data's own limits stand
+            if _may_use_any_cpu(manager):
+                manager._get_total_resources = functools.partial(_with_all_cpus, manager._get_total_resources)
+
+    manager_class.__init__ = init
+
+
+def _may_use_any_cpu(manager: Any) -> bool:
+    """An actor pool that counted on other jobs' CPUs could grow until its own tasks starve."""
+    return not getattr(manager._options, "label_selector", None) and all(
+        not operator.get_autoscaling_actor_pools()
+        and isinstance(operator.data_context.scheduling_strategy, str)
+        for operator in manager._topology
+    )
+
+
+def _with_all_cpus(reserved: Any) -> Any:
+    resources, job = reserved(), attachment.current
+    with contextlib.suppress(Exception):
+        if job is not None and job.process.settings.shared and job.holder.connected:
+            return resources.copy(cpu=max(resources.cpu, ray.cluster_resources().get("CPU", 0)))
+    return resources
