@@ -25,10 +25,11 @@ def long_tail(client, scale):
     return client.gather(client.map(convert, range(len(seconds)), seconds))
 
 
-def array_reduction(client, scale):
+def array_reduction(client, scale, chunks=(4000, 2000)):
+    """By default in chunks of 64 MB, near the size that Dask itself chooses."""
     import dask.array as da
 
-    shape, chunks = (round(100 * scale) * 1000, 2000), (1000, 1000)
+    shape = (round(100 * scale) * 1000, 2000)
     first, second = (da.random.default_rng(seed).random(shape, chunks=chunks) for seed in (1, 2))
     return ((first - second) ** 2).mean(axis=0).compute().round(9).tolist()
 
@@ -73,6 +74,7 @@ def trial(job, threads, library, scale):
 JOBS = {
     "long_tail": (long_tail, 4, "dask"),
     "array_reduction": (array_reduction, 1, "dask.array"),
+    "small_chunks": (functools.partial(array_reduction, chunks=(1000, 1000)), 1, "dask.array"),
     "dataframe_shuffle": (dataframe_shuffle, 1, "dask.dataframe"),
 }
 

@@ -1,4 +1,8 @@
-"""What `makespan run --profile` and `--enable-profiling` cost CPU-bound Ray tasks."""
+"""What `makespan run --profile` and `--enable-profiling` cost CPU-bound Ray tasks.
+
+A machine's speed drifts by more than that cost. So `per_work` divides the slots' elapsed time by the CPU time
+of the tasks' own loops, which drifts alike. It misses only what slows those loops, such as a colder cache.
+"""
 
 import argparse
 import json
@@ -21,11 +25,12 @@ TASK_ROUNDS = {"long_tasks": 8_000_000, "short_tasks": 80_000}
 ROUNDS_PER_SLOT = 40_000_000
 
 
-def count(rounds: int) -> int:
-    total = 0
+def count(rounds: int) -> float:
+    """Returns its CPU time."""
+    total, start_s = 0, time.thread_time()
     for number in range(rounds):
         total += number * number
-    return total
+    return time.thread_time() - start_s
 
 
 def job(scale: float) -> None:
@@ -46,8 +51,9 @@ def job(scale: float) -> None:
     for name, rounds in TASK_ROUNDS.items():
         tasks = slots * max(1, round(scale * ROUNDS_PER_SLOT / rounds))
         start_s, start_cpu_s = time.perf_counter(), cpu_s()
-        ray.get([task.remote(rounds) for _ in range(tasks)])
+        work_s = sum(ray.get([task.remote(rounds) for _ in range(tasks)]))
         figures[f"{name}_s"] = time.perf_counter() - start_s
+        figures[f"{name}_per_work"] = figures[f"{name}_s"] * slots / work_s
         figures[f"{name}_cpu_s"] = cpu_s() - start_cpu_s
     print(json.dumps(figures))
 
