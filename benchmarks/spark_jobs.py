@@ -7,6 +7,7 @@ import functools
 import os
 import time
 
+import makespan
 from benchmarks.engine_jobs import compare, long_tail_seconds, parse_arguments, timed
 from benchmarks.guard import guard_engines
 from benchmarks.spark_home import spark_environment
@@ -47,8 +48,10 @@ def main():
     with SparkSession.builder.master(master).config(map=settings).getOrCreate() as session:
         slots = EXECUTORS * CORES
         session.sparkContext.parallelize([0.3] * 4 * slots, 4 * slots).foreach(time.sleep)
-        for _ in range(WARM_UP_RUNS if "join_and_group_by" in arguments.jobs else 0):
-            join_and_group_by(session, arguments.scale)
+        if "join_and_group_by" in arguments.jobs:
+            with makespan.init(observe=True):  # warms our Java code too, and leaves no history
+                for _ in range(WARM_UP_RUNS):
+                    join_and_group_by(session, arguments.scale)
         jobs = {name: functools.partial(JOBS[name], session, arguments.scale) for name in arguments.jobs}
         compare({name: functools.partial(timed, job) for name, job in jobs.items()}, arguments.runs)
 
