@@ -173,6 +173,29 @@ def test_a_handle_to_our_actor_draws_no_other_job_in(ray_env, tmp_path):
     ]
 
 
+def test_actors_from_before_and_after_a_session_keep_their_state_when_they_meet(ray_env, tmp_path):
+    source = """
+        import sys, ray, makespan
+        ray.init()
+        calls = []
+
+        @ray.remote
+        class Counter:
+            def count(self, *others):
+                calls.append(1)
+                return len(calls)
+
+        def count(actor, other):
+            return [ray.get(actor.count.remote(*others)) for others in ([], [other], [])]
+
+        old = Counter.remote()
+        with makespan.init():
+            new = Counter.remote()
+            print("RESULT", [count(old, new), count(new, old)])
+    """
+    assert run_script(write_script(tmp_path, source), env=ray_env, stock=True).result == [[1, 2, 3]] * 2
+
+
 def test_a_killed_program_leaves_a_run_that_opens(ray_env, tmp_path):
     script = write_script(tmp_path, PRELUDE + "check(work())\nprint('done', flush=True)\ntime.sleep(200)")
     process, folder = start_script(script, env=ray_env)

@@ -15,7 +15,13 @@ from makespan.adapters.ray import private
 from makespan.adapters.ray.ticket import GATE_KEYWORD, TICKET_KEYWORD, missing_key
 
 
-def _load(pickled: bytes, ray_job: str, hidden_keywords: tuple[str, ...], missing: tuple[str, bytes]) -> Any:
+def _load(
+    pickled: bytes,
+    ray_job: str,
+    earlier_ids: tuple[Any, ...],
+    hidden_keywords: tuple[str, ...],
+    missing: tuple[str, bytes],
+) -> Any:
     """Runs in a worker, where it arrives by value. It may use no global, since the package may be absent."""
     import importlib
     import pickle
@@ -26,6 +32,16 @@ def _load(pickled: bytes, ray_job: str, hidden_keywords: tuple[str, ...], missin
     # Whoever gets a handle to an actor loads its class too, be it a driver or another job.
     if global_worker.mode != ray.WORKER_MODE or global_worker.current_job_id.hex() != ray_job:
         return pickle.loads(pickled)
+
+    def unpickle() -> Any:
+        """A second copy of an actor's own class would replace its methods, and with them their globals."""
+        known = global_worker.function_actor_manager._loaded_actor_classes if earlier_ids else {}
+        copies = [known[each] for each in earlier_ids if each in known]
+        loaded = copies[0] if copies else pickle.loads(pickled)
+        for each in earlier_ids:
+            known.setdefault(each, loaded)
+        return loaded
+
     try:
         wrap = importlib.import_module("makespan.adapters.ray.worker").prepare_v1()
     except Exception as error:
@@ -49,21 +65,27 @@ def _load(pickled: bytes, ray_job: str, hidden_keywords: tuple[str, ...], missin
             except Exception:
                 pass
         wrap = None
-    loaded = pickle.loads(pickled)
+    loaded = unpickle()
     return wrap(loaded) if wrap else loaded
 
 
 class _Loader:
-    def __init__(self, pickled: bytes) -> None:
+    def __init__(self, pickled: bytes, target: Any) -> None:
         ray_job = ray.get_runtime_context().get_job_id()
         missing = (missing_key(ray_job), private.KV_NAMESPACE)
-        self._arguments = (pickled, ray_job, (TICKET_KEYWORD, GATE_KEYWORD), missing)
+        self._arguments = (
+            pickled,
+            ray_job,
+            private.earlier_class_ids(target),
+            (TICKET_KEYWORD, GATE_KEYWORD),
+            missing,
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         # cloudpickle sends a function by value when its module cannot be imported.
         return types.FunctionType(_load.__code__, {"__name__": "makespan_bootstrap"}), self._arguments
 
 
-def with_bootstrap(pickled: bytes) -> bytes:
+def with_bootstrap(pickled: bytes, target: Any) -> bytes:
     """A pickle that loads as the same function or class, ready to join the job that its tickets name."""
-    return bytes(ray.cloudpickle.dumps(_Loader(pickled)))
+    return bytes(ray.cloudpickle.dumps(_Loader(pickled, target)))

@@ -149,7 +149,7 @@ def _pickle_with_bootstrap(seam: str) -> Any:
         pickled = private.stock(seam)(value, *rest)
         if attachment.current is None or _submitting.target is None:
             return pickled
-        return with_bootstrap(pickled)
+        return with_bootstrap(pickled, _submitting.target)
 
     return pickle_dumps
 
@@ -158,8 +158,10 @@ def _actor_remote(actor_class: Any, *args: Any, **options: Any) -> Any:
     job = _attached()
     ours = job is not None and private.is_python(actor_class)
     if job is not None and ours and vars(actor_class).get("_makespan_mark") != job.export_mark:
-        private.export_class_afresh(actor_class)
-        actor_class._makespan_mark = job.export_mark
+        with job.holder.lock:
+            if vars(actor_class).get("_makespan_mark") != job.export_mark:
+                private.export_class_afresh(actor_class)
+                actor_class._makespan_mark = job.export_mark
     with _submitting_to(actor_class if ours else None):
         return private.stock("actor_remote")(actor_class, *args, **options)
 

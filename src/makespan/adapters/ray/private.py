@@ -186,8 +186,15 @@ def export_class_afresh(actor_class: Any) -> None:
     metadata = actor_class.__ray_metadata__
     if metadata.last_export_cluster_and_job is not None:
         descriptor = _raylet.PythonFunctionDescriptor.from_class(metadata.modified_class.__ray_actor_class__)
+        earlier_id = metadata.actor_creation_function_descriptor.function_id
+        metadata._makespan_earlier_ids = (*earlier_class_ids(actor_class), earlier_id)
         metadata.actor_creation_function_descriptor = descriptor
         metadata.last_export_cluster_and_job = None
+
+
+def earlier_class_ids(function_or_class: Any) -> tuple[Any, ...]:
+    """The ids under which an actor class was exported before."""
+    return getattr(getattr(function_or_class, "__ray_metadata__", None), "_makespan_earlier_ids", ())
 
 
 def is_python(function_or_class: Any) -> bool:
