@@ -36,17 +36,23 @@ def _wrap_manager() -> None:
 
 
 def _may_use_any_cpu(manager: Any) -> bool:
-    """An actor pool that counted on other jobs' CPUs could grow until its own tasks starve."""
-    return not getattr(manager._options, "label_selector", None) and all(
-        not operator.get_autoscaling_actor_pools()
-        and isinstance(operator.data_context.scheduling_strategy, str)
+    """Of several steps that counted on other jobs' CPUs, one could fill the share and starve the rest."""
+    steps = [
+        operator
         for operator in manager._topology
+        if operator.incremental_resource_usage().cpu or operator.get_autoscaling_actor_pools()
+    ]
+    return (
+        len(steps) == 1
+        and not steps[0].get_autoscaling_actor_pools()
+        and isinstance(steps[0].data_context.scheduling_strategy, str)
+        and not getattr(manager._options, "label_selector", None)
     )
 
 
 def _with_all_cpus(reserved: Any) -> Any:
     resources, job = reserved(), attachment.current
     with contextlib.suppress(Exception):
-        if job is not None and job.process.settings.shared and job.holder.connected:
+        if job is not None and job.process.settings.shared and job.holder.holds:
             return resources.copy(cpu=max(resources.cpu, ray.cluster_resources().get("CPU", 0)))
     return resources
