@@ -128,7 +128,8 @@ class JobProcess:
         attempt = task.attempt
         if self._running.pop(id(attempt), None) is not None:
             attempt.outcome = attempt.outcome or "ok"
-            _note_memory(attempt, self._memory.peak_bytes_after(attempt.cpu_ns))
+            busy_ns = attempt.cpu_ns and attempt.cpu_ns + (attempt.deserialize_ns or 0)
+            _note_memory(attempt, self._memory.peak_bytes_after(busy_ns))
             self.recorder.record(attempt)
 
     def leave(self) -> None:

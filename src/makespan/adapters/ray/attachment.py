@@ -1,5 +1,6 @@
 """One process's attachment to one Ray job, from connecting until it disconnects."""
 
+import contextlib
 import threading
 import time
 import weakref
@@ -69,7 +70,9 @@ class Attachment:
         """
         if wanted and self.process.settings.shared:
             self._kept_until_s = time.monotonic() + _KEEP_WORKER_S
-            self._keepsake = self._keepsake or private.Gate()
+            if self._keepsake is None:
+                with contextlib.suppress(Exception):  # such as a full object store
+                    self._keepsake = private.Gate()
         else:
             self._keepsake = None
 

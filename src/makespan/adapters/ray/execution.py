@@ -78,9 +78,9 @@ class Execution:
         self.stop()
         job, attempt = self._job, self.task.attempt
         job.process.end(self.task)
-        job.keep_worker(bool(self._ticket.function) and not self._exiting)
         if job.holder.waiting:
             self._hand_over_children()
+        job.keep_worker(bool(self._ticket.function) and not self._exiting)
         if self._ticket.function and attempt.outcome == "ok" and job.holder.reports:
             self._report_cost()
         if self._exiting:

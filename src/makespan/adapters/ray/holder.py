@@ -124,7 +124,11 @@ class Holder:
                 # Ray first, and the books while it runs. The lent slot's last task must be reported before.
                 earlier = len(self._finished)
                 self._borrower = entry
-                self._release(entry, loan.node, "loan", "")
+                try:
+                    self._release(entry, loan.node, "loan", "")
+                except BaseException:  # also an interrupt: nobody will get its refs
+                    self.finish(entry)
+                    raise
                 self._absorb(earlier)
                 self.send(event)
                 self.send(TaskStarted(event.task, entry.node))
@@ -339,6 +343,8 @@ class Holder:
     def _absorb(self, count: int | None = None) -> None:
         """Take in the results that have arrived, or the first of them."""
         for _ in range(len(self._finished) if count is None else count):
+            if not self._finished:
+                return  # a finaliser on this thread has taken them in
             entry = self._finished.popleft()
             task = entry.event.task
             if self.entries.pop(task, None) is None:
