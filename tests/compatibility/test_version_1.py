@@ -21,8 +21,13 @@ def run_folder(tmp_path):
     return shutil.copytree(STORED / "run", tmp_path / "run")
 
 
-@pytest.mark.parametrize("file", sorted((STORED / "run" / "tables").iterdir()), ids=lambda file: file.stem)
-def test_every_stored_value_is_read(run_folder, file):
+@pytest.mark.parametrize(
+    "file",
+    sorted(STORED.parent.glob("*/run/tables/*")),
+    ids=lambda file: f"{file.parents[2].name}-{file.stem}",
+)
+def test_every_stored_value_is_read(tmp_path, file):
+    run_folder = shutil.copytree(file.parents[1], tmp_path / "run")
     stored = duckdb.read_parquet(str(file))
     columns = ", ".join(f'"{column}"' for column in stored.columns)
     with makespan.open_run(run_folder) as run:
