@@ -1,6 +1,7 @@
-"""The Ray benchmarks. Each plays one round: every contender once, stock Ray first."""
+"""The Ray benchmarks. Each plays one round: every contender once."""
 
 import contextlib
+import os
 import socket
 import subprocess
 import tempfile
@@ -20,6 +21,14 @@ Round = dict[str, dict]
 class Stage:
     address: str
     workloads: Path
+    stock_first: bool = True
+
+    def play(self, command: Sequence[object], ours: dict[str, list[str]], home: Path) -> Round:
+        """Stock Ray, and `makespan run` with each list of options in turn."""
+        contenders = {"stock": None} | ours
+        order = contenders if self.stock_first else [*ours, "stock"]
+        played = {name: self.start(command, contenders[name], home).figures() for name in order}
+        return {name: played[name] for name in contenders}
 
     def start(self, command: Sequence[object], options: Sequence[str] | None, home: Path, **env: str) -> Job:
         script = self.workloads / str(command[0])
@@ -32,12 +41,12 @@ Case = Callable[[Stage, Path], Round]
 
 def against_stock(*command: object, again: bool = False, observe: bool = False) -> Case:
     def play(stage: Stage, home: Path) -> Round:
-        contenders = {"stock": None, "first run": []}
+        contenders: dict[str, list[str]] = {"first run": []}
         if again:
             contenders["second run"] = []
         if observe:
             contenders["observe"] = ["--observe"]
-        return {name: stage.start(command, options, home).figures() for name, options in contenders.items()}
+        return stage.play(command, contenders, home)
 
     return play
 
@@ -46,10 +55,8 @@ def workflow(file: Path) -> Case:
     def play(stage: Stage, home: Path) -> Round:
         command = ("workflow.py", file)
         played = against_stock(*command)(stage, home)
-        second = stage.start(command, [], home).figures(
-            "(SELECT count(*) FROM nodes) AS nodes, (SELECT max(cpus) FROM nodes) AS cpus"
-        )
-        ideal_s = ideal_seconds(file, second["bound"], second.pop("nodes"), second.pop("cpus"))
+        second = stage.start(command, [], home).figures("(SELECT sum(cpus) FROM nodes) AS cpus")
+        ideal_s = ideal_seconds(file, second["bound"], second.pop("cpus"))
         return played | {"second run": second | {"ideal_seconds": ideal_s}}
 
     return play
@@ -74,8 +81,7 @@ def with_history(
 ) -> Case:
     def play(stage: Stage, home: Path) -> Round:
         stage.start(earlier, [], home, **earlier_env).figures()
-        contenders = {"stock": None, label: []}
-        return {name: stage.start(command, options, home).figures() for name, options in contenders.items()}
+        return stage.play(command, {label: []}, home)
 
     return play
 
@@ -88,7 +94,8 @@ def _service(home: Path, config: str = "") -> Iterator[list[str]]:
         port = probe.getsockname()[1]
     (home / "service.toml").write_text(config)
     command = [*MAKESPAN, "serve", "--port", str(port), "--config", str(home / "service.toml")]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as service:
+    env = {**os.environ, "MAKESPAN_HOME": str(home)}
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as service:
         try:
             if not (service.stdout and service.stdout.readline()):
                 raise SystemExit("makespan serve did not start")

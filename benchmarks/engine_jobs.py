@@ -17,7 +17,7 @@ Trial = Callable[[], tuple[object, dict[str, float]]]
 
 def parse_arguments(description: str, jobs: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--runs", type=int, default=2, help="timed runs of each job on each scheduler")
+    parser.add_argument("--runs", type=int, default=5, help="timed runs of each job on each scheduler")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the size of the real work")
     parser.add_argument("--jobs", nargs="+", choices=jobs, default=jobs)
     return parser.parse_args()

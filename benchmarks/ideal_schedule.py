@@ -9,8 +9,8 @@ from makespan.formats.importing import import_run
 from makespan.sim.whatif import Predictor, Scenario
 
 
-def ideal_seconds(file: Path, bound_s: float, nodes: int, cpus: float) -> float:
-    """With history, and under the default policy. Each task takes one CPU."""
+def ideal_seconds(file: Path, bound_s: float, cpus: float) -> float:
+    """With history, under the default policy. Each task takes one CPU and no data, so one node will do."""
     document = json.loads(file.read_bytes())
     tasks = document["workflow"]["execution"]["tasks"]
     for task in tasks:
@@ -19,12 +19,10 @@ def ideal_seconds(file: Path, bound_s: float, nodes: int, cpus: float) -> float:
     for task in document["workflow"]["specification"]["tasks"]:
         task["inputFiles"] = task["outputFiles"] = []
     work_s = sum(task["runtimeInSeconds"] for task in tasks)
-    scale = bound_s / max(
-        work_s / (nodes * cpus), _predict(document, Scenario(unlimited=True, zero_overhead=True))
-    )
+    scale = bound_s / max(work_s / cpus, _predict(document, Scenario(unlimited=True, zero_overhead=True)))
     for task in tasks:
         task["runtimeInSeconds"] *= scale
-    return _predict(document, Scenario(nodes, cpus, "critical-path", zero_overhead=True, history=True))
+    return _predict(document, Scenario(1, cpus, "critical-path", zero_overhead=True, history=True))
 
 
 def _predict(document: dict, scenario: Scenario) -> float:

@@ -62,5 +62,6 @@ def _run_figures(folder: Path, more_sql: str) -> dict:
     import makespan
 
     with makespan.open_run(folder) as run:
-        decided = "avg((decided_by = 'service')::INT) AS decided"
+        decided = """avg(coalesce(decided_by = 'service', false)::INT) AS decided,
+            avg(coalesce(place_reason = 'loan', false)::INT) AS on_lent_slots"""
         return run.row(f"SELECT {decided}, {more_sql} FROM tasks WHERE kind = 'task'")

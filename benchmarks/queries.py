@@ -144,7 +144,7 @@ def in_single_threaded_processes(kind, path, runs):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.queries", description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--rows", type=int, default=16_000_000)
+    parser.add_argument("--rows", type=int, default=32_000_000)
     parser.add_argument("--engines", nargs="*", choices=ENGINES, default=ENGINES)
     parser.add_argument("--inner", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()

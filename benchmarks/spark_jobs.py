@@ -29,7 +29,7 @@ def join_and_group_by(session, scale):
     query = f"""
         SELECT customers.id % 25 AS region, count(*), sum(amount)
         FROM (SELECT abs(hash(id)) % 500000 AS customer, id % 997 AS amount
-              FROM range(0, {round(6e6 * scale)}, 1, 32)) AS orders
+              FROM range(0, {round(12e6 * scale)}, 1, 32)) AS orders
         JOIN range(0, 500000, 1, 8) AS customers ON orders.customer = customers.id
         GROUP BY region"""
     return sorted(map(tuple, session.sql(query).collect()))
