@@ -198,7 +198,7 @@ def _deserialize(worker: Any, objects: Any, refs: Any, *rest: Any, **keywords: A
     ):
         count -= 2
         values = _stock_deserialize(worker, objects[:count], refs[:count], *rest, **keywords) if count else []
-        values += (TICKET_KEYWORD, ticket)
+        values += [TICKET_KEYWORD, ticket]
     else:
         values = _stock_deserialize(worker, objects, refs, *rest, **keywords)
         while count > 1 and type(values[count - 2]) is str and values[count - 2] in _HIDDEN_KEYWORDS:
