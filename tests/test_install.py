@@ -29,7 +29,8 @@ def wheel(folder):
 
 
 def git_url(folder):
-    return f"makespan[ray] @ git+{ROOT.as_uri()}"
+    # Older releases of pip refuse a URL without a host.
+    return f"makespan[ray] @ git+{ROOT.as_uri().replace('file://', 'file://localhost', 1)}"
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
