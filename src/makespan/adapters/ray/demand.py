@@ -88,5 +88,6 @@ class Demand:
 
 
 def _cancel(refs: list[Any], keep: int) -> None:
-    while len(refs) > keep:
-        ray.cancel(refs.pop())
+    with private.unhooked():
+        while len(refs) > keep:
+            ray.cancel(refs.pop())

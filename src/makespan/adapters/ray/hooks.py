@@ -234,13 +234,15 @@ def _wait(core: Any, waitables: Any, num_returns: int, timeout_ms: int, fetch_lo
 
 def _cancel_task(core: Any, ref: Any, force: bool, recursive: bool) -> Any:
     job = attachment.current
-    if type(ref) is not StandIn or job is None:
+    if job is None or private.this_thread.unhooked:
         return private.stock("cancel_task")(core, ref, force, recursive)
+    if type(ref) is not StandIn:
+        return private.cancel_task(ref, force, recursive)
     if not recursive:
         private.kv_try_put(spare_children_key(job.process.settings.job, ref.entry.event.task))
     if isinstance(ref.entry, tasks.Call) and not ref.entry.released:
         return ref.entry.cancel(force, recursive)
-    return private.stock("cancel_task")(core, ref.resolve(), force, recursive)
+    return private.cancel_task(ref.resolve(), force, recursive)
 
 
 def serialize(serialization_context: Any, value: Any) -> Any:

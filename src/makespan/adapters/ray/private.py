@@ -32,6 +32,7 @@ OLDEST_RELEASE = (2, 50)
 STREAMING = _raylet.STREAMING_GENERATOR_RETURN
 # Ray's default for `max_direct_call_object_size`: larger arguments go through the object store.
 MAX_INLINE_BYTES = 100 * 1024
+_CATCH_UP_TIMEOUT_S = 1.0
 
 worker: Any = ray._private.worker.global_worker
 in_client_mode: Callable[[], bool] = client_mode_should_convert
@@ -246,6 +247,18 @@ def submit_task(arguments: Sequence[Any], parent: Any) -> list[Any]:
 
 
 _stock_submit = stock("submit_task")
+
+
+def cancel_task(ref: Any, force: bool, recursive: bool) -> Any:
+    """Waits first until Ray's thread has taken in all submissions, since ours may be only an instant old.
+
+    Otherwise Ray goes on to resolve the cancelled task's inputs, and aborts the process once they are ready.
+    """
+    gate, caught_up = Gate(), threading.Event()
+    gate.open()
+    gate.ref._on_completed(lambda _: caught_up.set())
+    caught_up.wait(_CATCH_UP_TIMEOUT_S)
+    return stock("cancel_task")(worker.core_worker, ref, force, recursive)
 
 
 # Objects

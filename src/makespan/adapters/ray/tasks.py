@@ -132,7 +132,7 @@ class Call(Entry):
         with self._holder.lock:
             self.expose()
             if self._refs:
-                private.stock("cancel_task")(private.worker.core_worker, self._refs[0], force, recursive)
+                private.cancel_task(self._refs[0], force, recursive)
             self._holder.withdraw(self)
 
     def engine_id(self) -> str | None:

@@ -184,8 +184,11 @@ def check_cancel_of_a_waiting_task():
         first = echo.remote(1)
         ref = touch.remote(path, first)
         dependent = echo.remote(ref)
-        ray.cancel(ref)
-    for each in (ref, dependent):
+        others = [touch.remote(path, first) for _ in range(300)]
+        time.sleep(0.5)  # stock Ray aborts if a task with inputs is cancelled as soon as it is submitted
+        for each in (ref, *others):
+            ray.cancel(each)
+    for each in (ref, dependent, *others):
         with raises(TaskCancelledError):
             get(each)
     assert get(first) == 1 and not path.exists()
