@@ -58,6 +58,8 @@ def main() -> None:
             stage = Stage(
                 options.address or stack.enter_context(cluster).address, options.workloads.resolve()
             )
+            # A cluster's first job finds its workers started, which no contender may.
+            stage.start(["uniform.py", 1, 0], None, options.out).figures()
             for number, name in enumerate(chosen, 1):
                 title = f"{name}, {nodes} node{'s' * (nodes > 1)}"
                 summaries[title] = measure(
