@@ -97,6 +97,13 @@ def test_the_summary_of_a_failed_run():
     assert "failed (incomplete)" in invoke(runs)
 
 
+def test_the_summary_says_why_tasks_queued(slow):
+    print_summary(slow, stream := io.StringIO())
+    lines = [" ".join(line.split()) for line in stream.getvalue().splitlines()]
+    assert "time went to 9.00 s running, 1.00 s in the scheduler's queue" in lines
+    assert "queued for resources (100%). No node that may run it had room." in lines
+
+
 def test_runs(tmp_path):
     assert "no runs" in invoke(runs)
     older, newer = shards(None, 1), shards(tmp_path / "out", 2)

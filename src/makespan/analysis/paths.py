@@ -11,7 +11,7 @@ from makespan.trace.causality import Integers, push_later, view
 CAUSES = {
     "get": "in get or wait",
     "inputs": "waiting for inputs",
-    "scheduler": "waiting for the scheduler",
+    "scheduler": "waiting in the scheduler's queue",
     "engine": "waiting for the engine",
     "mailbox": "waiting in an actor's mailbox",
     "worker_start": "waiting for a worker to start",

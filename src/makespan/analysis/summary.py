@@ -10,6 +10,7 @@ from makespan.analysis.measures import Row
 from makespan.analysis.paths import CAUSES
 from makespan.analysis.report import OUTCOMES, build_overview
 from makespan.analysis.text import counted, percent, printable, scheduling, seconds, table
+from makespan.model.reasons import WAIT_REASONS
 from makespan.trace.run import open_run
 from makespan.trace.store import runs_folder
 
@@ -26,6 +27,10 @@ def print_summary(folder: str | os.PathLike[str], stream: TextIO) -> None:
     if overview["tasks"]:
         rows.append(("time went to", _largest_causes(overview["path"]["by_cause"])))
         rows.append(("tasks waited", _largest_causes(overview["waiting_s"]) + " (summed)"))
+    if queued_s := overview["scheduler_waiting_s"]:
+        reason = max(queued_s, key=queued_s.get)
+        share = percent(queued_s[reason] / overview["waiting_s"]["scheduler"])
+        rows.append(("queued for", f"{reason} ({share}). {WAIT_REASONS.get(reason, '')}"))
     for finding in overview["findings"][:_MOST_FINDINGS]:
         rows.append(("finding", f"{finding['title']} (up to {seconds(finding['seconds'])})"))
     rows.append(("next", f"makespan report {name}"))

@@ -19,7 +19,7 @@ Answer = dict[str, Any]
 
 _CAUSES = {
     "inputs": "for its inputs",
-    "scheduler": "held by the scheduler",
+    "scheduler": "in the scheduler's queue",
     "engine": "in the engine's queue",
     "worker": "for its worker to start",
     "mailbox": "in its actor's mailbox",

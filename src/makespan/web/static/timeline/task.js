@@ -15,7 +15,7 @@ function phases(task) {
   const fetching = between(task.received_s, task.start_s);
   return [
     ["inputs", "Waiting for inputs", task.wait_inputs_s],
-    ["scheduler", "Waiting for the scheduler", task.wait_scheduler_s],
+    ["scheduler", "Waiting in the scheduler's queue", task.wait_scheduler_s],
     ["engine", "Waiting for the engine", task.wait_engine_s],
     ["mailbox", "In the actor's mailbox", task.wait_mailbox_s],
     ["worker_start", "Waiting for a worker to start", task.wait_worker_s],
