@@ -1,5 +1,6 @@
 import contextlib
 import random
+import signal
 import socket
 
 import psutil
@@ -119,3 +120,30 @@ def test_silent_connections_give_way_and_then_the_limit_holds(strict, clients):
             return True
 
     wait_until(there_is_room)
+
+
+@contextlib.contextmanager
+def frozen(server):
+    """Whatever arrives meanwhile is accepted in one turn."""
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+
+
+def test_a_connection_that_gives_way_as_it_is_accepted_is_told_why(strict, clients):
+    with frozen(strict):
+        silent = [clients.raw(strict.endpoint) for _ in range(10)]
+    for connection in silent[:3]:
+        assert b"max_connections" in read_until_closed(connection)
+
+
+@pytest.mark.parametrize("stream", [b"", b"GET / HTTP/1.1\r\n\r\n"], ids=["silent", "http"])
+def test_refusing_a_peer_that_has_gone_is_no_error(strict, clients, stream):
+    with frozen(strict):
+        for _ in range(10):
+            with clients.raw(strict.endpoint) as connection:
+                connection.sendall(stream)
+    clients.assert_schedules(strict.endpoint)
+    assert not strict.log("library_message")

@@ -39,6 +39,8 @@ class Connection(asyncio.Protocol):
         self._parser = FrameParser(MAX_ANONYMOUS_FRAME_BYTES)
         self._handle: Callable[[bytes], None] = self._handle_first
         self._opening: asyncio.Task[None] | None = None
+        self._uses_tls = False
+        self._unsent_refusal = b""
         self._transport: asyncio.Transport | None = None
         self._client: Client | None = None
         self._classic: ClassicNodes | None = None
@@ -72,12 +74,14 @@ class Connection(asyncio.Protocol):
                 self.refuse(f"the TLS handshake failed: {error!r}")
 
         self._service.connections[self] = self._service.strangers[self] = None
+        self._uses_tls = tls is not None
         self._opening = self._loop.create_task(shake_hands())
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         if self._closed:
-            self._transport.abort()
+            self._transport.write(self._unsent_refusal)
+            self._hang_up(self._transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._transport = None
@@ -111,8 +115,11 @@ class Connection(asyncio.Protocol):
             return
         reason = reason[:500]  # it may quote the client
         self._service.note_refusal(self.peer, reason)
-        if self._transport is not None:
-            self._transport.write(classic.REFUSED if self._classic else native.encode(native.Refused(reason)))
+        refusal = classic.REFUSED if self._classic else native.encode(native.Refused(reason))
+        if self._transport is None:  # refused in the turn that accepted it
+            self._unsent_refusal = refusal
+        else:
+            self._transport.write(refusal)
         self.close(reason)
 
     def close(self, cause: str = "") -> None:
@@ -124,10 +131,13 @@ class Connection(asyncio.Protocol):
         self._service.forget(self, self._client, cause)
         if self._intake is not None:
             self._loop.run_in_executor(None, self._intake.abandon)
-        if (transport := self._transport) is None:
-            if self._opening is not None:  # later, since a task that has not begun would leak its socket
-                self._loop.call_soon(self._opening.cancel)
-        elif transport.get_write_buffer_size():
+        if self._transport is not None:
+            self._hang_up(self._transport)
+        elif self._uses_tls and self._opening is not None:  # only a handshake waits for the peer
+            self._loop.call_soon(self._opening.cancel)  # a task that has not begun would leak its socket
+
+    def _hang_up(self, transport: asyncio.Transport) -> None:
+        if transport.get_write_buffer_size():
             transport.abort()
         else:
             # Closing over unread data resets the connection, and the client might never see the reason.
